@@ -1,0 +1,1 @@
+"""Settings, the routes they resolve to, and which route a request takes."""

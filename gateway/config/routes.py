@@ -1,0 +1,62 @@
+"""Resolved routes, and which one a request takes."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+
+from gateway.config.settings import DEFAULT_ROUTE, RouteSettings, variable_name
+from gateway.config.values import route_name
+
+CREDENTIAL_HEADERS = frozenset({b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key"})
+
+
+class Route(RouteSettings):
+    name: str
+
+    @property
+    def held_key(self) -> str | None:
+        return None if self.api_key in ("none", "client") else self.api_key
+
+    @property
+    def holds_credential(self) -> bool:
+        return self.held_key is not None or any(
+            name in CREDENTIAL_HEADERS or name.endswith((b"-key", b"-token", b"-authorization"))
+            for name, _ in self.headers
+        )
+
+    def variable(self, setting: str) -> str:
+        return variable_name(setting, self.name)
+
+
+class RouteTable:
+    def __init__(self, routes: Iterable[Route]) -> None:
+        self.by_name = {route.name: route for route in routes}
+        self.default = self.by_name.get(DEFAULT_ROUTE)
+        claims = [(pattern, route) for route in self.by_name.values() for pattern in route.models]
+        claims.sort(key=lambda claim: (*_specificity(claim[0]), claim[1].name))
+        self._claimants = [route for _, route in claims]
+        # One alternation, most specific first, so that a hundred routes cost one match.
+        self._patterns = re.compile(
+            "|".join(f"(?P<claim{n}>{fnmatch.translate(pattern)})" for n, (pattern, _) in enumerate(claims))
+        )
+        self.routes_by_model = bool(claims)
+
+    def split_prefix(self, path: str) -> tuple[Route | None, str]:
+        """The route that the first segment names, if any, and the path without it."""
+        first, _, rest = path[1:].partition("/")
+        route = self.by_name.get(route_name(first))
+        if route is None or (first == "openai" and rest.startswith("deployments/")):
+            return None, path
+        return route, "/" + rest
+
+    def for_model(self, model: str | None) -> Route | None:
+        match = self._patterns.match(model) if model and self.routes_by_model else None
+        if match and match.lastgroup:
+            return self._claimants[int(match.lastgroup.removeprefix("claim"))]
+        return self.default
+
+
+def _specificity(pattern: str) -> tuple[int, int]:
+    """Sorts first the pattern with the most literal characters, then the one with the fewest wildcards."""
+    literal, wildcards = re.subn(r"\[[^]]+\]|[*?]", "", pattern)
+    return -len(literal), wildcards + pattern.count("*")

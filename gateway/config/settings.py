@@ -1,0 +1,163 @@
+"""Every setting, once: its parser, default and meaning. Flags and `gateway check` derive from this."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator
+
+from gateway.config import values
+from gateway.config.values import OFF, Address, BaseUrl
+
+DEFAULT_ROUTE = "default"
+SECRETS = frozenset({"api_key", "headers", "client_keys"})
+NEVER_INHERITED = frozenset({"models", "model", "fallbacks"})
+BOUND_TO_UPSTREAM = frozenset({"api_key", "headers", "token_field"})
+
+DEFAULT_ATTEMPTS = 3
+DEFAULT_BACKOFF_SECONDS = 0.5
+DEFAULT_BACKOFF_MAX_SECONDS = 10.0
+# The longest that healthy models are reported to stay silent is about eight and a half minutes.
+LONG_SILENCE_SECONDS = 600.0
+
+
+class SettingsError(Exception):
+    """One line that names the variable and the fix."""
+
+
+def _one_of(*keywords: str) -> PlainValidator:
+    return PlainValidator(partial(values.keyword, among=keywords))
+
+
+class Shown:
+    """How `gateway check` prints a value."""
+
+    def __init__(self, show: Callable[[Any], str]) -> None:
+        self.show = show
+
+
+def _show_count(number: float) -> str:
+    return "off" if number == OFF else str(number)
+
+
+def _show_idle(seconds: float | None) -> str:
+    return "auto" if seconds is None else values.show_duration(seconds)
+
+
+Wait = Annotated[float, PlainValidator(values.duration), Shown(values.show_duration)]
+TimeLimit = Annotated[float, PlainValidator(values.time_limit), Shown(values.show_duration)]
+IdleLimit = Annotated[float | None, PlainValidator(values.idle_limit), Shown(_show_idle)]
+SizeLimit = Annotated[float, PlainValidator(values.size_limit), Shown(values.show_size)]
+RepeatLimit = Annotated[float, PlainValidator(values.repeat_limit), Shown(values.show_size)]
+CountLimit = Annotated[float, PlainValidator(values.count_limit), Shown(_show_count)]
+RatioLimit = Annotated[float, PlainValidator(values.ratio_limit), Shown(_show_count)]
+Attempts = Annotated[int, PlainValidator(values.attempts)]
+Listener = Annotated[Address, PlainValidator(values.address)]
+
+
+class RouteSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True, defer_build=True)
+
+    upstream: Annotated[BaseUrl, PlainValidator(values.base_url)] = Field(
+        description="The base URL that the SDK would have been given"
+    )
+    api_key: Annotated[str | None, PlainValidator(values.api_key)] = Field(
+        None, repr=False, description="Replaces the client's credential; or `none`, or `client`"
+    )
+    headers: Annotated[tuple[tuple[bytes, bytes], ...], PlainValidator(values.headers)] = Field(
+        (), repr=False, description="Extra headers for the upstream: name=value,..."
+    )
+    models: Annotated[tuple[str, ...], PlainValidator(values.items)] = Field(
+        (), description="Glob patterns: requests for these models take this route"
+    )
+    model: str | None = Field(None, description="Replaces the request's model")
+    connect_timeout: TimeLimit = Field(10.0, description="DNS, TCP and TLS")
+    idle_timeout: IdleLimit = Field(None, description="Longest silence on a stream")
+    progress_timeout: TimeLimit = Field(
+        default_factory=lambda route: max(LONG_SILENCE_SECONDS, route.get("idle_timeout") or 0),
+        description="Longest time with only keep-alives or empty deltas",
+    )
+    first_content_timeout: TimeLimit = Field(
+        OFF, description="Replaces the idle and progress clocks until a stream's first content"
+    )
+    nonstream_timeout: TimeLimit = Field(600.0, description="One attempt of a non-streaming request")
+    total_timeout: TimeLimit = Field(7200.0, description="The whole request, with every attempt and wait")
+    heartbeat_interval: TimeLimit = Field(30.0, description="Longest silence toward a streaming client")
+    max_attempts: Attempts = Field(DEFAULT_ATTEMPTS, description="Attempts on this route, the first included")
+    backoff: Wait = Field(DEFAULT_BACKOFF_SECONDS, description="The first wait; each further one doubles")
+    backoff_max: TimeLimit = Field(DEFAULT_BACKOFF_MAX_SECONDS, description="The longest wait")
+    nonstream_max_attempts: Attempts = Field(
+        default_factory=lambda route: min(route.get("max_attempts", 1), DEFAULT_ATTEMPTS),
+        description="Attempts for a non-streaming request",
+    )
+    retry_budget: RatioLimit = Field(
+        0.2, description="Retries per request over the last 10 s, on top of a reserve of 100"
+    )
+    max_concurrency: CountLimit = Field(OFF, description="Upstream requests at once; the rest wait")
+    max_output_tokens: CountLimit = Field(OFF, description="Output-token ceiling")
+    token_field: Annotated[str, _one_of("auto", "max_tokens", "max_completion_tokens")] = Field(
+        "auto", description="Chat's limit field: max_tokens or max_completion_tokens"
+    )
+    max_response_bytes: SizeLimit = Field(2**20, description="Cap on generated content")
+    max_repeat_bytes: RepeatLimit = Field(OFF, description="Ends an answer that loops for this many bytes")
+    fallbacks: Annotated[tuple[str, ...], PlainValidator(values.route_names)] = Field(
+        (), description="Routes to try next, in order"
+    )
+    breaker_failures: CountLimit = Field(5, description="Failures in a row before the route is skipped")
+    breaker_cooldown: Wait = Field(15.0, description="How long it is skipped before a probe")
+    hedge_after: TimeLimit = Field(OFF, description="Starts a second attempt beside one with no content yet")
+    continue_on: Annotated[tuple[str, ...], PlainValidator(values.continuation_causes)] = Field(
+        (), description="Takes up an unfinished answer: interruption, length or both"
+    )
+    max_continuations: Annotated[int, PlainValidator(values.count)] = Field(
+        5, description="Further requests for one answer"
+    )
+
+
+class ProcessSettings(BaseModel):
+    model_config = RouteSettings.model_config
+
+    listen: Listener = Field(Address("127.0.0.1", 8080), description="Where clients connect")
+    admin_listen: Listener | None = Field(None, description="Moves the operations endpoints here")
+    client_keys: Annotated[dict[bytes, str], PlainValidator(values.client_keys)] = Field(
+        default={}, repr=False, description="Keys that clients must present: key or name:key,..."
+    )
+    allow_anonymous: Annotated[bool, PlainValidator(values.boolean)] = Field(
+        False, description="Lets anyone who can connect spend a held key"
+    )
+    allowed_origins: Annotated[tuple[str, ...], PlainValidator(values.origins)] = Field(
+        (), description="Web origins whose pages may call the gateway"
+    )
+    max_in_flight: CountLimit = Field(10_000, description="Requests at once; more get a 503")
+    max_body_bytes: SizeLimit = Field(
+        64 * 2**20, description="One request body, collected response, event or held opening"
+    )
+    max_buffered_bytes: SizeLimit = Field(2**30, description="All of those together")
+    drain_delay: Wait = Field(0.0, description="After SIGTERM, how long new requests are still served")
+    drain_timeout: TimeLimit = Field(25.0, description="How long running requests then get to finish")
+    log_format: Annotated[str, _one_of("auto", "json", "text")] = Field(
+        "auto", description="json or text; auto is text on a terminal"
+    )
+    log_level: Annotated[str, _one_of("debug", "info", "warning", "warn", "error", "off")] = Field(
+        "info", description="info logs every request, warning the failed ones"
+    )
+
+
+def variable_name(setting: str, route: str = DEFAULT_ROUTE) -> str:
+    scope = "" if route == DEFAULT_ROUTE else f"ROUTES__{route}__"
+    return f"GATEWAY_{scope}{setting}".upper()
+
+
+def show_setting(settings: BaseModel, name: str) -> str:
+    """The effective value, with secrets masked."""
+    value = getattr(settings, name)
+    for note in type(settings).model_fields[name].metadata:
+        if isinstance(note, Shown):
+            return note.show(value)
+    if value in (None, (), {}):
+        return "unset"
+    if name in SECRETS and value not in ("none", "client"):
+        return "********"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return ",".join(value) if isinstance(value, tuple) else str(value)

@@ -1,0 +1,250 @@
+"""Setting values as people type them.
+
+A parser's ValueError says what would be accepted and never quotes its input, which may be a
+secret pasted into the wrong variable.
+"""
+
+import math
+import re
+from dataclasses import dataclass, field
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+# A limit that is switched off is infinite, so comparisons and min() need no special case.
+OFF = math.inf
+
+_NUMBER = r"(\d[\d_]*\.?\d*|\.\d+)"
+_SECONDS = {
+    **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hour", "hours"), 3600.0),
+}
+_BYTES = {
+    **dict.fromkeys(("", "b", "byte", "bytes"), 1),
+    **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmg", 1)},
+    **{f"{prefix}i{b}": 1024**power for power, prefix in enumerate("kmg", 1) for b in ("", "b")},
+}
+_HEADER_NAME = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"
+_PRINTABLE = re.compile(r"[ -~]+")
+_ENDPOINTS = ("/completions", "/responses", "/v1/messages", "/embeddings")
+
+
+def _is_off(text: str) -> bool:
+    return text.lower() in ("off", "false")
+
+
+def duration(text: str) -> float:
+    """Seconds; zero is allowed."""
+    compact = "".join(text.lower().split())
+    if _is_off(compact):
+        return 0.0
+    if re.fullmatch(_NUMBER, compact):
+        compact += "s"
+    parts = re.findall(_NUMBER + "([a-z]+)", compact)
+    if not parts or "".join(map("".join, parts)) != compact or any(u not in _SECONDS for _, u in parts):
+        raise ValueError("use a duration such as 30, 30s, 500ms, 2m or 1h")
+    return sum(float(number.replace("_", "")) * _SECONDS[unit] for number, unit in parts)
+
+
+def time_limit(text: str) -> float:
+    return duration(text) or OFF
+
+
+def idle_limit(text: str) -> float | None:
+    """None stands for `auto`."""
+    return None if text.lower() == "auto" else time_limit(text)
+
+
+def size_limit(text: str) -> float:
+    if _is_off(text):
+        return OFF
+    match = re.fullmatch(_NUMBER + r"\s*([a-z]*)", text.lower())
+    if match and match[2] in _BYTES:
+        size = float(match[1].replace("_", "")) * _BYTES[match[2]]
+        if size == 0 or size.is_integer() or (match[2] and 1 <= size < OFF):
+            return int(size) or OFF
+    raise ValueError("use a size such as 4096, 64KB or 1MiB, or off")
+
+
+def repeat_limit(text: str) -> float:
+    if (size := size_limit(text)) < 64:
+        raise ValueError("use 64 bytes or more, or off; 4KiB suits most answers")
+    return size
+
+
+def count(text: str) -> int:
+    if _is_off(text):
+        return 0
+    if not re.fullmatch(r"\d[\d_]{0,17}(\.0)?", text):
+        raise ValueError("use a whole number, without separators")
+    return int(text.removesuffix(".0").replace("_", ""))
+
+
+def count_limit(text: str) -> float:
+    return count(text) or OFF
+
+
+def attempts(text: str) -> int:
+    if (number := count(text)) < 1:
+        raise ValueError("use 1 or more; the first attempt counts, so 1 means no retries")
+    return number
+
+
+def ratio_limit(text: str) -> float:
+    if _is_off(text):
+        return OFF
+    if not (match := re.fullmatch(_NUMBER + r"\s*(%?)", text)):
+        raise ValueError("use a ratio such as 0.2 or 20%, or off")
+    return float(match[1].replace("_", "")) / (100 if match[2] else 1) or OFF
+
+
+def keyword(text: str, *, among: tuple[str, ...]) -> str:
+    if text.lower() not in among:
+        raise ValueError(f"use one of {', '.join(among)}")
+    return text.lower()
+
+
+def boolean(text: str) -> bool:
+    truths = ("true", "yes", "on", "1")
+    return keyword(text, among=(*truths, "false", "no", "off", "0")) in truths
+
+
+def items(text: str) -> tuple[str, ...]:
+    return tuple(item for part in re.split(r"[,\n]", text) if (item := part.strip()))
+
+
+def route_name(text: str) -> str:
+    return text.lower().replace("-", "_")
+
+
+def route_names(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(route_name, items(text))))
+
+
+def continuation_causes(text: str) -> tuple[str, ...]:
+    if _is_off(text):
+        return ()
+    return tuple(keyword(item, among=("interruption", "length")) for item in items(text))
+
+
+def api_key(text: str) -> str:
+    if text.lower() in ("none", "client"):
+        return text.lower()
+    key = re.sub(r"(?i)^bearer\s+", "", text)
+    if not _PRINTABLE.fullmatch(key):
+        raise ValueError("use the key alone, on one line, in ASCII")
+    return key
+
+
+def headers(text: str) -> tuple[tuple[bytes, bytes], ...]:
+    found = []
+    # A comma starts a new header only before `name=`, so that values can be lists themselves.
+    for entry in re.split(rf"\s*[,\n]\s*(?={_HEADER_NAME}\s*=)", text.strip(",")):
+        match = re.fullmatch(rf"({_HEADER_NAME})\s*=\s*([ -~]*)", entry.strip())
+        if not match:
+            raise ValueError("use name=value,name=value, in ASCII")
+        if match[1].lower() in ("content-length", "content-encoding", "transfer-encoding", "connection"):
+            raise ValueError(f"remove {match[1].lower()}, which describes the connection or the body")
+        found.append((match[1].lower().encode(), match[2].encode()))
+    return tuple(found)
+
+
+def client_keys(text: str) -> dict[bytes, str]:
+    """Each key with its client's name."""
+    named = {}
+    for position, entry in enumerate(items(text), 1):
+        name, key = map(str.strip, entry.split(":", 1)) if ":" in entry else (f"client-{position}", entry)
+        if not name or not re.fullmatch(r"[!-~]+", key):
+            raise ValueError("use key or name:key, separated by commas, with keys in ASCII and no spaces")
+        named[key.encode()] = name
+    if not named:
+        raise ValueError("list at least one key")
+    return named
+
+
+def origins(text: str) -> tuple[str, ...]:
+    listed = tuple(item.lower().rstrip("/") for item in items(text))
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin) for origin in listed):
+        raise ValueError("use origins such as https://app.example.com, without a path, or *")
+    return listed
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def address(text: str) -> Address:
+    match = re.fullmatch(r"(?:http://)?(?:(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]*)):)?(\d{1,5})/?", text.lower())
+    if not match or int(match[3]) > 65535:
+        raise ValueError("use host:port, such as 127.0.0.1:8080 or [::]:8080")
+    return Address(match[1] or match[2] or "127.0.0.1", int(match[3]))
+
+
+@dataclass(frozen=True, slots=True)
+class BaseUrl:
+    origin: str
+    host: str
+    path: str
+    query: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.origin + self.path + ("?…" if self.query else "")
+
+    @property
+    def is_azure(self) -> bool:
+        return self.host.endswith((".azure.com", ".azure.us", ".azure.cn", ".azure-api.net"))
+
+    @property
+    def is_openai(self) -> bool:
+        return self.host.endswith(".openai.com")
+
+
+def base_url(text: str) -> BaseUrl:
+    advice = "use a base URL such as https://api.openai.com/v1 or http://localhost:11434/v1"
+    try:
+        url = urlsplit(text)
+        port = url.port
+        host = (url.hostname or "").encode("idna").decode()
+    except ValueError:
+        raise ValueError(advice) from None
+    default_port = {"http": 80, "https": 443}.get(url.scheme)
+    if not (default_port and re.fullmatch(r"[\w.:-]+", host) and re.fullmatch(r"[!-~]*", url.path + url.query)):
+        raise ValueError(advice)
+    if url.username or url.password:
+        raise ValueError("move the credentials out of the URL, into API_KEY or HEADERS")
+    path = url.path.rstrip("/")
+    if path.endswith(_ENDPOINTS):
+        raise ValueError("use the base URL, without the endpoint that the SDK appends")
+    authority = str(Address(host, port or default_port)).removesuffix(f":{default_port}")
+    return BaseUrl(f"{url.scheme}://{authority}", host, path, url.query)
+
+
+def show_duration(seconds: float) -> str:
+    if seconds == OFF:
+        return "off"
+    for unit, length in (("h", 3600), ("m", 60), ("s", 1)):
+        if seconds >= length and seconds % length == 0:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds * 1000:g}ms" if 0 < seconds < 1 else f"{seconds:g}s"
+
+
+def show_size(size: float) -> str:
+    if size == OFF:
+        return "off"
+    for unit, length in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size % length == 0:
+            return f"{size // length:.0f}{unit}"
+    return f"{size:.0f} bytes"

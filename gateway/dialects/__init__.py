@@ -1,0 +1,1 @@
+"""What each API says on the wire. Pure: bytes in, values out."""

@@ -1,0 +1,226 @@
+"""OpenAI's Chat Completions and legacy Completions, as some thirty providers speak them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from gateway.dialects.base import Dialect, Reader, Splicer, TokenFields, is_hosted_action
+from gateway.dialects.errors import read_error
+from gateway.dialects.events import ACTIVITY, EMPTY, STRUCTURE, TERMINAL, TEXT, Event, Kind, Piece
+from gateway.dialects.framing import SseFramer, encode_event
+from gateway.dialects.jsontext import (
+    JsonObject,
+    as_dict,
+    as_dicts,
+    as_int,
+    as_text,
+    dumps,
+    loads_or_none,
+    strings_in,
+    utf8,
+)
+
+_REASONING = ("reasoning", "reasoning_content", "reasoning_details")
+# Fields that label a delta and carry nothing.
+_LABELS = frozenset({"role", "name", "channel", "index", "token_id", "provider_metadata"})
+
+
+class _Choice(msgspec.Struct, gc=False):
+    index: int | str | None = 0
+    delta: dict[str, Any] | None = None
+    message: dict[str, Any] | None = None
+    text: Any = None
+    finish_reason: Any = None
+    error: Any = None
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: Any = None
+    error: Any = None
+
+
+class ChatReader(Reader):
+    decoder = msgspec.json.Decoder(_Chunk)
+    usage_fields = ("prompt_tokens", "completion_tokens")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unfinished: set[object] = set()
+        self._last_call: dict[object, tuple[object, ...]] = {}
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None and not self._unfinished
+
+    def done(self, raw: bytes) -> Event:
+        return self.event(raw, TERMINAL)
+
+    def interpret(self, raw: bytes, name: bytes, value: _Chunk) -> Event | None:
+        if value.usage:
+            self.usage = as_dict(value.usage)
+        elif value.choices is None:
+            return None
+        kind = EMPTY if self.recognised else STRUCTURE
+        self.recognised = True
+        pieces: list[Piece] = []
+        finish = None
+        for choice in value.choices or ():
+            index = choice.index or 0
+            # Some servers send the text so far in `message` beside each delta.
+            delta = choice.delta if choice.delta is not None else choice.message or {"content": choice.text}
+            found = self._read_delta(delta, index, pieces)
+            if found:
+                kind = found
+                # The API allows 128 choices; the bound only stops a broken server from growing the set.
+                if len(self._unfinished) < 4096:
+                    self._unfinished.add(index)
+            if choice.finish_reason:
+                if choice.finish_reason == "error":
+                    return self.failed(read_error({"error": choice.error}))
+                finish = self.finish_reason = as_text(choice.finish_reason)
+                self._unfinished.discard(index)
+        return self.event(raw, kind, pieces, finish)
+
+    def _read_delta(self, delta: dict[str, Any], index: object, pieces: list[Piece]) -> Kind:
+        has_text = has_more = False
+        reasoning = ""
+        for field, value in delta.items():
+            if not value or field in _LABELS:
+                continue
+            if field == "content" and type(value) is str:
+                pieces.append((("text", index), value))
+                has_text = True
+            elif field in _REASONING:
+                # One delta may mirror the same reasoning in several fields.
+                text = value if type(value) is str else _join(as_dicts(value), "text", "summary")
+                reasoning = max(reasoning, text, key=lambda text: len(utf8(text))) if reasoning else text
+                has_more = has_more or bool(text) or any(part.get("data") for part in as_dicts(value))
+            elif field == "content":
+                for part in as_dicts(value):
+                    if text := as_text(part.get("text")):
+                        pieces.append((("text", index), text))
+                        has_text = True
+                    elif thinking := part.get("thinking"):
+                        pieces.append((("reasoning", index), _join(as_dicts(thinking), "text") or as_text(thinking)))
+                    has_more = has_more or part.get("type") != "text"
+            elif field == "refusal":
+                pieces.append((("refusal", index), as_text(value)))
+                has_text = True
+            elif field in ("tool_calls", "function_call"):
+                for call in as_dicts(value) if field == "tool_calls" else [{"function": value}]:
+                    has_more |= self._read_call(call, index, pieces)
+            elif any(strings_in(value)):
+                # Audio, images, annotations, a server's own tools, or something new.
+                has_more = True
+                transcript = as_dict(value).get("transcript") if field == "audio" else None
+                pieces.append((("other", index), as_text(transcript)))
+        if reasoning:
+            pieces.append((("reasoning", index), reasoning))
+        return ACTIVITY if has_more else TEXT if has_text else EMPTY
+
+    def _read_call(self, call: dict[str, Any], index: object, pieces: list[Piece]) -> bool:
+        function = as_dict(call.get("function") or call.get("custom"))
+        call_id, name = as_text(call.get("id")), as_text(function.get("name"))
+        number = as_int(call.get("index"))
+        if call_id or name:
+            # Some servers repeat a call's id and name in each of its deltas.
+            heading = (number, call_id, name)
+            if heading != self._last_call.get(index) and len(self._last_call) < 4096:
+                pieces.append((("label", index), call_id + name))
+            self._last_call[index] = heading
+        if arguments := as_text(function.get("arguments") or function.get("input")):
+            pieces.append((("tool", index, call_id if number is None else number), arguments))
+        return bool(arguments or call_id or name)
+
+
+def _join(parts: list[dict[str, Any]], *fields: str) -> str:
+    return "".join(as_text(part.get(field)) for part in parts for field in fields)
+
+
+def _document(event: Event) -> dict[str, Any]:
+    return as_dict(loads_or_none(SseFramer().fields(event.raw)[1] or b""))
+
+
+class ChatSplicer(Splicer):
+    length_reason = "length"
+    limit_is_per_link = False
+
+    def __init__(self) -> None:
+        self._identity: dict[str, Any] | None = None
+
+    def learn(self, events: Sequence[Event]) -> None:
+        # Azure's first chunk has no choices and an empty id.
+        chunks = map(_document, events) if self._identity is None else ()
+        if first := next((chunk for chunk in chunks if chunk.get("choices")), None):
+            self._identity = {field: first[field] for field in ("id", "object", "created", "model") if field in first}
+
+    @staticmethod
+    def obstacle(body: JsonObject) -> str | None:
+        if body.get("n") not in (None, 1):
+            return "several_choices"
+        if as_dict(body.get("response_format")).get("type") not in (None, "text") or any(
+            map(body.has, ("structured_outputs", "guided_json", "guided_regex", "grammar", "json_schema"))
+        ):
+            return "structured_output"
+        if body.has("logprobs") or body.has("audio"):
+            return "not_plain_text"
+        return None
+
+    def text(self, text: str) -> Event:
+        choice = {"index": 0, "delta": {"content": text}, "finish_reason": None}
+        raw = encode_event(dumps({**(self._identity or {}), "choices": [choice]}))
+        return Event(raw, TEXT, len(utf8(text)), [(("text", 0), text)])
+
+    def without_text(self, event: Event, usage: dict[str, Any]) -> Event | None:
+        chunk = _document(event)
+        if "choices" not in chunk and "usage" not in chunk:
+            return event if event.kind else None
+        dropped = {"content", *_REASONING, *_LABELS}
+        has_more = False
+        for choice in as_dicts(chunk.get("choices")):
+            choice.pop("message", None)
+            choice["delta"] = {
+                field: value
+                for field, value in as_dict(choice.get("delta")).items()
+                if field not in dropped and any(strings_in(value))
+            }
+            has_more = has_more or bool(choice["delta"])
+        if chunk.get("usage"):
+            chunk["usage"] = usage
+        elif not has_more and not event.finish_reason:
+            return None
+        pieces = [piece for piece in event.pieces if piece[0][0] not in ("text", "reasoning")]
+        size = sum(len(utf8(text)) for _, text in pieces)
+        raw = encode_event(dumps(chunk | (self._identity or {})))
+        return Event(raw, ACTIVITY if has_more else EMPTY, size, pieces, None, event.finish_reason)
+
+
+class Chat(Dialect):
+    name = "chat"
+    reader = ChatReader
+    splicer = ChatSplicer
+    token_fields = TokenFields(
+        names=("max_tokens", "max_completion_tokens"),
+        overrides=("n_predict",),
+        selectable=True,
+        budget_objects=("thinking", "reasoning"),
+        budget_names=("budget_tokens", "max_tokens"),
+    )
+
+    def text_idle_seconds(self, body: JsonObject) -> float | None:
+        # Some servers assemble a whole tool call in silence, without announcing it.
+        return None if body.has("tools") or body.has("functions") else 60.0
+
+    def has_side_effects(self, body: JsonObject) -> bool:
+        return any(
+            is_hosted_action(tool.get("type"), run_by_client=("function", "custom"))
+            for tool in as_dicts(body.get("tools"))
+        )
+
+
+class Completions(Dialect):
+    name = "completions"
+    reader = ChatReader
+    token_fields = TokenFields(names=("max_tokens",), overrides=("n_predict", "max_completion_tokens"), default=16)

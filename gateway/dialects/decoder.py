@@ -1,0 +1,121 @@
+"""A response's bytes as events, and whether they add up to a whole answer."""
+
+from gateway.dialects.base import Reader
+from gateway.dialects.errors import Failure
+from gateway.dialects.events import ACTIVITY, EMPTY, TERMINAL, Event, Kind
+from gateway.dialects.framing import DocumentFramer, Framer, choose_framer
+from gateway.dialects.jsontext import loads_or_none
+
+
+class ResponseDecoder:
+    def __init__(self, reader: Reader, *, arrays_stream: bool) -> None:
+        self.reader = reader
+        self._arrays_stream = arrays_stream
+        self._framer: Framer = DocumentFramer()
+        self._framing_known = False
+        self._first_bytes = b""
+        # The last event of the latest feed that was more than a keep-alive.
+        self.latest: Kind = EMPTY
+        self.has_content = False
+        self.complete = False
+        self.failure: Failure | None = None
+
+    @property
+    def pending_bytes(self) -> int:
+        return len(self._framer.pending)
+
+    @property
+    def is_document(self) -> bool:
+        return isinstance(self._framer, DocumentFramer)
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        """The events that *chunk* completes, up to an error, which is left in `failure`."""
+        if not self._framing_known:
+            chunk = self._choose_framing(chunk)
+        read, fields = self.reader.read, self._framer.fields
+        events = []
+        self.latest = EMPTY
+        for frame in self._framer.feed(chunk):
+            name, payload = fields(frame)
+            event = read(frame, name, payload)
+            if event.kind and not self._note(event):
+                break
+            events.append(event)
+        return events
+
+    def _note(self, event: Event) -> bool:
+        """Returns whether the event is relayed as it is."""
+        kind = event.kind
+        if kind > TERMINAL:
+            # SDKs stop reading at the terminal event, so what fails after it takes nothing away.
+            self.failure = None if self.complete else event.failure
+            return False
+        self.latest = kind
+        if kind >= ACTIVITY:
+            self.has_content = True
+            if kind is TERMINAL:
+                self.complete = True
+        return True
+
+    def _choose_framing(self, chunk: bytes) -> bytes:
+        # Blank lines may come for minutes before the first byte that tells.
+        self._first_bytes = self._first_bytes.lstrip() + chunk
+        framer = choose_framer(self._first_bytes, arrays_stream=self._arrays_stream)
+        if framer is None:
+            return chunk
+        earlier = bytes(self._framer.pending)
+        self._framer, self._framing_known, self._first_bytes = framer, True, b""
+        return earlier + chunk
+
+    def finish(self, *, cleanly: bool) -> list[Event]:
+        """Reads what is left once no more will come, and settles `complete`."""
+        rest = bytes(self._framer.pending)
+        self._framer.pending = bytearray()
+        if self.is_document:
+            return self._finish_document(rest) if cleanly else []
+        name, payload = self._framer.fields(rest)
+        reader, events = self.reader, []
+        torn = payload is not None and not payload.startswith(b"[DONE]") and loads_or_none(payload) is None
+        if payload and not torn and self._note(last := reader.read(rest, name, payload)):
+            events.append(last)
+        if self.failure is None and not self.complete:
+            if reader.recognised:
+                self.complete = reader.finished and not (torn and reader.resumes_after_finish)
+            else:
+                self.complete = cleanly and reader.saw_unrecognised and not torn
+        if self.complete and rest and payload is None:
+            events.append(reader.event(rest, EMPTY))
+        elif events and not self.complete:
+            # An error has to follow, and must not become part of this event.
+            events[0].raw = rest.rstrip(b"\r\n") + b"\n\n"
+        return events
+
+    def _finish_document(self, body: bytes) -> list[Event]:
+        name, payload = self._framer.fields(body)
+        if payload is None or not self._note(event := self.reader.read(body, name, payload)):
+            return []
+        # A body that the connection's end delimits can be cut short and still end cleanly.
+        if not self.reader.recognised and payload.startswith((b"{", b"[")) and loads_or_none(payload) is None:
+            return []
+        self.complete = True
+        return [event]
+
+
+class PlainDecoder:
+    """Bytes that are relayed unread: each chunk is content, and a clean end is the whole."""
+
+    latest = ACTIVITY
+    pending_bytes = 0
+    failure = None
+    is_document = False
+
+    def __init__(self) -> None:
+        self.has_content = self.complete = False
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        self.has_content = True
+        return [Event(chunk, ACTIVITY)]
+
+    def finish(self, *, cleanly: bool) -> list[Event]:
+        self.complete = cleanly
+        return []

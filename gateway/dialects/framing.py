@@ -1,0 +1,153 @@
+"""Cuts a response into whole frames, the same ones wherever its reads happen to end."""
+
+import re
+from typing import Protocol
+
+from sse_starlette import ServerSentEvent
+
+# A frame's event name and payload; the payload of a comment is None.
+Fields = tuple[bytes, bytes | None]
+# Names for payloads that came outside an SSE `data:` field. No real event's name has a newline.
+BARE = b"\nbare"
+ELEMENT = b"\nelement"
+
+_BOM = b"\xef\xbb\xbf"
+_SSE_STARTS = (b"data:", b"event:", b"id:", b"retry:", b"error:", b":")
+# A blank line. After LF, a CR may yet be half of a CRLF, so it needs the byte that follows.
+_BLANK_LINE = re.compile(rb"\n\n|\r\r|\n\r\n|\n\r(?=[^\n])")
+
+
+class Framer(Protocol):
+    pending: bytearray
+
+    def feed(self, chunk: bytes) -> list[bytes]: ...
+
+    def fields(self, frame: bytes) -> Fields: ...
+
+
+class SseFramer:
+    __slots__ = ("pending",)
+
+    def __init__(self) -> None:
+        self.pending = bytearray()
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if self.pending:
+            # Searching only what is new keeps a 20 MB event linear.
+            seam = self.pending[-2:] + chunk
+            self.pending += chunk
+            if not ((10 in seam or 13 in seam) and _BLANK_LINE.search(seam)):
+                return []
+            chunk = bytes(self.pending)
+            self.pending = bytearray()
+        if 13 not in chunk:
+            end = b"\n\n"
+        elif chunk.count(13) == chunk.count(10) == chunk.count(b"\r\n"):
+            end = b"\r\n\r\n"
+        else:
+            return self._split_mixed(chunk)
+        *frames, rest = chunk.split(end)
+        if rest:
+            self.pending += rest
+        elif len(frames) == 1:
+            return [chunk]
+        return [frame + end for frame in frames]
+
+    def _split_mixed(self, chunk: bytes) -> list[bytes]:
+        frames, start = [], 0
+        for blank in _BLANK_LINE.finditer(chunk):
+            frames.append(chunk[start : blank.end()])
+            start = blank.end()
+        self.pending += chunk[start:]
+        return frames
+
+    def fields(self, frame: bytes) -> Fields:
+        lines = frame.splitlines()
+        if len(lines) == 2 and not lines[1] and frame.startswith(b"data: "):
+            return b"", lines[0][6:]
+        if len(lines) == 3 and not lines[2] and frame.startswith(b"event: ") and lines[1].startswith(b"data: "):
+            return lines[0][7:], lines[1][6:]
+        name, data, other = b"", [], []
+        for line in lines:
+            field, _, value = line.removeprefix(_BOM).partition(b":")
+            if field == b"data":
+                data.append(value.removeprefix(b" "))
+            elif field == b"event":
+                name = value.removeprefix(b" ")
+            elif field == b"error":  # Older llama.cpp.
+                return BARE, b'{"error":%s}' % value
+            elif field.strip() not in (b"", b"id", b"retry"):
+                other.append(line)
+        if data:
+            return name, b"\n".join(data)
+        return (BARE, b"\n".join(other)) if other else (name, None)
+
+
+class ArrayFramer:
+    """A streamed JSON array: each frame is an object with the `[` or `,` that precedes it."""
+
+    __slots__ = ("_depth", "_in_string", "_scanned", "pending")
+    _STRUCTURE = re.compile(rb'[^"{}]*+(?:"(?:[^"\\]++|\\.)*+"[^"{}]*+)*+', re.DOTALL)
+    _STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
+
+    def __init__(self) -> None:
+        self.pending = bytearray()
+        self._scanned = self._depth = 0
+        self._in_string = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        pending = self.pending
+        pending += chunk
+        frames, start, position = [], 0, self._scanned
+        while match := (self._STRING if self._in_string else self._STRUCTURE).match(pending, position):
+            position = match.end()
+            mark = bytes(pending[position : position + 1])
+            if mark in (b"", b"\\"):
+                break
+            position += 1
+            if mark == b'"':
+                self._in_string = not self._in_string
+            elif mark == b"{":
+                self._depth += 1
+            elif (depth := self._depth - 1) > 0:
+                self._depth = depth
+            else:
+                frames.append(bytes(pending[start:position]))
+                start, self._depth = position, 0
+        del pending[:start]
+        self._scanned = position - start
+        return frames
+
+    def fields(self, frame: bytes) -> Fields:
+        payload = frame.removeprefix(_BOM).lstrip(b"[], \t\r\n")
+        return ELEMENT, payload or None
+
+
+class DocumentFramer:
+    """A body of one event, which is whole only at its end."""
+
+    __slots__ = ("pending",)
+
+    def __init__(self) -> None:
+        self.pending = bytearray()
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        self.pending += chunk
+        return []
+
+    def fields(self, frame: bytes) -> Fields:
+        return BARE, frame.removeprefix(_BOM).strip() or None
+
+
+def choose_framer(start: bytes, *, arrays_stream: bool) -> Framer | None:
+    """The framing that a body's first bytes show, or None while they could be either."""
+    text = start.removeprefix(_BOM).lstrip()
+    if text.startswith(_SSE_STARTS):
+        return SseFramer()
+    if len(text) < 6 and (_BOM.startswith(start) or any(field.startswith(text) for field in _SSE_STARTS)):
+        return None
+    return ArrayFramer() if arrays_stream and text.startswith(b"[") else DocumentFramer()
+
+
+def encode_event(payload: bytes, name: str | None = None) -> bytes:
+    return ServerSentEvent(payload.decode(), event=name, sep="\n").encode()

@@ -1,0 +1,151 @@
+"""Google's generateContent API, on the Gemini API and Vertex."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from gateway.dialects.base import Dialect, Reader, TokenFields
+from gateway.dialects.errors import Failure
+from gateway.dialects.events import ACTIVITY, EMPTY, STRUCTURE, TEXT, Event, Kind, Piece
+from gateway.dialects.framing import ELEMENT, encode_event
+from gateway.dialects.jsontext import JsonObject, as_dict, as_dicts, as_int, as_text, dumps
+
+_HARMLESS_TOOL = re.compile(r"(?i)function_?declarations|computer_?use|.*search.*|retrieval|google_?maps")
+_STATE_REFERENCE = re.compile(
+    rb'"file_?[uU]ri"\s*:\s*"(?:gs://|files/|https://generativelanguage)|"file_?[sS]earch_?[sS]tore_?[nN]ames"'
+)
+
+
+class _Content(msgspec.Struct, gc=False):
+    parts: list[dict[str, Any]] | None = None
+
+
+class _Candidate(msgspec.Struct, gc=False, rename="camel"):
+    index: int | None = 0
+    content: _Content | None = None
+    finish_reason: Any = None
+
+
+class _Usage(msgspec.Struct, gc=False, rename="camel"):
+    prompt_token_count: Any = None
+    candidates_token_count: Any = None
+    thoughts_token_count: Any = None
+
+
+class _Chunk(msgspec.Struct, gc=False, rename="camel"):
+    candidates: list[_Candidate] | None = None
+    usage_metadata: _Usage | None = None
+    prompt_feedback: Any = None
+    error: Any = None
+
+
+class GeminiReader(Reader):
+    """Its position is whether the events are elements of an array."""
+
+    decoder = msgspec.json.Decoder(_Chunk)
+    resumes_after_finish = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unfinished: set[int] = set()
+        self._usage = _Usage()
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None and not self._unfinished
+
+    def tokens(self) -> tuple[int | None, int | None]:
+        written = [as_int(self._usage.candidates_token_count), as_int(self._usage.thoughts_token_count)]
+        return as_int(self._usage.prompt_token_count), sum(filter(None, written)) or None
+
+    def raises_on(self, name: bytes, payload: bytes, document: dict[str, Any]) -> bool:
+        # The SDK is particular about key order, spacing and the code's type, so errors are written anew.
+        return False
+
+    def interpret(self, raw: bytes, name: bytes, value: _Chunk) -> Event | None:
+        self.position = name == ELEMENT
+        if value.usage_metadata is not None:
+            self._usage = value.usage_metadata
+        elif value.candidates is None and value.prompt_feedback is None:
+            return None
+        kind = EMPTY if self.recognised else STRUCTURE
+        self.recognised = True
+        if value.prompt_feedback and (blocked := as_dict(value.prompt_feedback).get("blockReason")):
+            self.finish_reason = as_text(blocked)
+        pieces: list[Piece] = []
+        for candidate in value.candidates or ():
+            index = candidate.index or 0
+            for part in (candidate.content and candidate.content.parts) or ():
+                if found := _read_part(part, index, pieces):
+                    kind = found
+                    if len(self._unfinished) < 4096:
+                        self._unfinished.add(index)
+            if candidate.finish_reason:
+                self.finish_reason = as_text(candidate.finish_reason)
+                self._unfinished.discard(index)
+        return self.event(raw, kind, pieces)
+
+
+def _read_part(part: dict[str, Any], index: int, pieces: list[Piece]) -> Kind:
+    if text := part.get("text"):
+        thought = part.get("thought")
+        pieces.append((("reasoning" if thought else "text", index), as_text(text)))
+        return ACTIVITY if thought else TEXT
+    if call := as_dict(part.get("functionCall")):
+        pieces.append((("label", index), as_text(call.get("id")) + as_text(call.get("name"))))
+        partial = (
+            as_text(value)
+            for argument in as_dicts(call.get("partialArgs"))
+            for field, value in argument.items()
+            if field.endswith("Value")
+        )
+        pieces.append((("tool", index, as_text(call.get("id"))), as_text(call.get("args")) + "".join(partial)))
+    elif code := as_dict(part.get("executableCode")):
+        pieces.append((("code", index), as_text(code.get("code"))))
+    elif part.keys() <= {"text", "thought", "thoughtSignature"}:
+        return EMPTY
+    return ACTIVITY
+
+
+class Gemini(Dialect):
+    name = "gemini"
+    reader = GeminiReader
+    token_fields = TokenFields(
+        names=("maxOutputTokens", "max_output_tokens"),
+        within=("generationConfig", "generation_config"),
+        budget_objects=("thinkingConfig", "thinking_config"),
+        budget_names=("thinkingBudget", "thinking_budget"),
+    )
+
+    def __init__(self, *, streaming: bool, as_array: bool = False) -> None:
+        super().__init__("google")
+        self._streaming = self.arrays_stream = streaming
+        self._as_array = as_array
+        if as_array:
+            self.stream_type = b"application/json"
+
+    def streams(self, body: JsonObject) -> bool:
+        return self._streaming
+
+    def text_idle_seconds(self, body: JsonObject) -> float | None:
+        # A function call arrives whole, after a silence as long as it took to write.
+        return None if body.has("tools") else 60.0
+
+    def has_side_effects(self, body: JsonObject) -> bool:
+        tools = body.get("tools")
+        kinds = (kind for tool in as_dicts(tools) or [as_dict(tools)] for kind in tool)
+        return not all(map(_HARMLESS_TOOL.fullmatch, kinds))
+
+    def is_pinned(self, body: JsonObject) -> bool:
+        return body.has("cachedContent") or body.has("cached_content") or self.mentions(body, _STATE_REFERENCE)
+
+    def error_ending(self, failure: Failure, position: bool | None) -> bytes:
+        error = dumps(self.error_document(failure))
+        if position:
+            return b",\n" + error + b"]"
+        return b"[" + error + b"]" if position is None and self._as_array else encode_event(error)
+
+    def heartbeat(self, position: bool | None) -> bytes:
+        # The SDK raises on a comment.
+        return b"\n"

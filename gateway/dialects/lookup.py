@@ -1,0 +1,37 @@
+"""Embeddings, rerank and token counting: JSON that names a model and generates nothing."""
+
+from typing import Any
+
+import msgspec
+
+from gateway.dialects.base import Dialect, Reader
+from gateway.dialects.events import TERMINAL, Event
+from gateway.dialects.jsontext import JsonObject, as_dict
+
+
+class _Result(msgspec.Struct, gc=False):
+    usage: Any = None
+    error: Any = None
+
+
+class LookupReader(Reader):
+    decoder = msgspec.json.Decoder(_Result)
+    usage_fields = ("prompt_tokens", "completion_tokens")
+
+    def read(self, raw: bytes, name: bytes, payload: bytes | None) -> Event:
+        event = super().read(raw, name, payload)
+        event.size = 0
+        return event
+
+    def interpret(self, raw: bytes, name: bytes, value: _Result) -> Event:
+        self.recognised = True
+        self.usage = as_dict(value.usage)
+        return self.event(raw, TERMINAL)
+
+
+class Lookup(Dialect):
+    name = "lookup"
+    reader = LookupReader
+
+    def streams(self, body: JsonObject) -> bool:
+        return False

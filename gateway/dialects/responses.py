@@ -1,0 +1,225 @@
+"""OpenAI's Responses API."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from gateway.dialects.base import Dialect, Reader, TokenFields, is_hosted_action
+from gateway.dialects.errors import Failure, Nature, read_error
+from gateway.dialects.events import ACTIVITY, EMPTY, STRUCTURE, TERMINAL, TEXT, Event, Kind, Piece
+from gateway.dialects.framing import BARE, encode_event
+from gateway.dialects.jsontext import JsonObject, as_dict, as_dicts, as_text, dumps, utf8
+
+_TEXT_DELTAS = frozenset({"response.output_text.delta", "response.refusal.delta"})
+_UNCOUNTED_DELTAS = frozenset({"response.audio.delta", "response.shell_call_output_content.delta"})
+_OPENINGS = ("response.created", "response.queued", "response.in_progress")
+_ENDINGS = ("response.completed", "response.incomplete", "response.done")
+_CALL_ARGUMENTS = ("arguments", "input", "code", "action", "actions", "operation", "queries")
+_STATE_REFERENCE = re.compile(
+    rb'"(?:file_id|container)"\s*:\s*"|"(?:file_ids|vector_store_ids)"\s*:\s*\[\s*"|"item_reference"'
+)
+
+# The response's identity, once it has been created, and the last sequence number.
+_Position = tuple[dict[str, Any] | None, int]
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: str = ""
+    sequence_number: int | None = None
+    output_index: int | None = None
+    delta: Any = None
+    item: Any = None
+    response: Any = None
+    error: Any = None
+    # What the `.added` and `.done` events of one part carry.
+    part: Any = None
+    text: Any = None
+    refusal: Any = None
+    arguments: Any = None
+    input: Any = None
+    code: Any = None
+    command: Any = None
+    # Of a whole response.
+    output: Any = None
+    status: Any = None
+    usage: Any = None
+
+
+def _part_text(part: dict[str, Any]) -> str:
+    return as_text(part.get("text") or part.get("refusal"))
+
+
+def _item_text(item: dict[str, Any]) -> str:
+    """All that the model wrote in an output item, as against what a tool returned."""
+    kind = as_text(item.get("type"))
+    if kind in ("message", "reasoning"):
+        return "".join(map(_part_text, as_dicts(item.get("summary")) + as_dicts(item.get("content"))))
+    if kind.endswith("_output"):
+        return ""
+    if isinstance(item.get("action"), dict):
+        # A search lists the pages that it found inside its action.
+        item = item | {"action": {field: value for field, value in item["action"].items() if field != "sources"}}
+    return "".join(as_text(item.get(field)) for field in ("call_id", "name", *_CALL_ARGUMENTS))
+
+
+class ResponsesReader(Reader):
+    decoder = msgspec.json.Decoder(_Event)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._identity: dict[str, Any] | None = None
+        self._sequence = -1
+        self._total = 0
+        # Bytes counted for each item that is still open.
+        self._counted: dict[int | None, int] = {}
+
+    @property
+    def finished(self) -> bool:
+        return False
+
+    def done(self, raw: bytes) -> Event:
+        if self.finish_reason or not self.recognised:
+            return self.event(raw, EMPTY)
+        # Relayed, it would hide from SDKs the error that has to follow.
+        message = "the upstream ended the stream before the response was finished"
+        return self.failed(Failure(status=502, code="upstream_interrupted", message=message, nature=Nature.TRANSIENT))
+
+    def interpret(self, raw: bytes, name: bytes, value: _Event) -> Event | None:
+        kind = value.type
+        if not kind.startswith("response."):
+            if name == BARE and isinstance(value.output, list):
+                self.recognised = True
+                return self._end(raw, {"output": value.output, "status": value.status, "usage": value.usage})
+            if kind != "keepalive":
+                return None
+        self.recognised = True
+        self._sequence = self._sequence + 1 if value.sequence_number is None else value.sequence_number
+        self.position = (self._identity, self._sequence)
+        if kind.endswith(".delta"):
+            if not value.delta:
+                return self.event(raw, EMPTY)
+            if kind in _UNCOUNTED_DELTAS:
+                return self.event(raw, ACTIVITY)
+            piece = ((kind, value.output_index), as_text(value.delta))
+            return self._count(raw, TEXT if kind in _TEXT_DELTAS else ACTIVITY, value.output_index, piece)
+        if kind in _OPENINGS:
+            return self._open(raw, kind, as_dict(value.response))
+        if kind in _ENDINGS or kind == "response.failed":
+            return self._end(raw, {"status": kind.removeprefix("response.")} | as_dict(value.response))
+        return self._read_item_event(raw, kind, value)
+
+    def _open(self, raw: bytes, kind: str, response: dict[str, Any]) -> Event:
+        if self._identity is not None:
+            return self.event(raw, EMPTY)
+        if kind == "response.created":
+            self._identity = {field: response[field] for field in ("id", "created_at", "model") if field in response}
+            self.position = (self._identity, self._sequence)
+        return self.event(raw, STRUCTURE)
+
+    def _read_item_event(self, raw: bytes, kind: str, value: _Event) -> Event:
+        index = value.output_index
+        if kind.startswith("response.output_item."):
+            item = as_dict(value.item)
+            is_call = item.get("type") not in ("message", "reasoning")
+            event = self._count_rest(raw, ACTIVITY if is_call else STRUCTURE, index, _item_text(item))
+            if kind.endswith(".done"):
+                self._counted.pop(index, None)
+            return event
+        if kind.endswith((".added", ".done")) and "call_output" not in kind:
+            whole = value.text or value.refusal or value.arguments or value.input or value.code or value.command
+            return self._count_rest(raw, STRUCTURE, index, as_text(whole) or _part_text(as_dict(value.part)))
+        if kind == "keepalive":
+            return self.event(raw, EMPTY)
+        return self.event(raw, STRUCTURE if kind.startswith("response.compaction.") else ACTIVITY)
+
+    def _count(self, raw: bytes, kind: Kind, index: int | None, piece: Piece) -> Event:
+        event = self.event(raw, kind, (piece,))
+        self._total += event.size
+        self._counted[index] = self._counted.get(index, 0) + event.size
+        return event
+
+    def _count_rest(self, raw: bytes, kind: Kind, index: int | None, whole: str) -> Event:
+        """Counts only what *whole* holds beyond the deltas that came for its item."""
+        counted = self._counted.get(index, 0)
+        if (unseen := len(utf8(whole)) - counted) <= 0:
+            return self.event(raw, kind)
+        self._total += unseen
+        self._counted[index] = counted + unseen
+        return Event(raw, ACTIVITY, unseen, () if counted else [(("whole", index), whole)], self.position)
+
+    def _end(self, raw: bytes, response: dict[str, Any]) -> Event:
+        self.usage = as_dict(response.get("usage"))
+        if response.get("status") == "failed":
+            return self.failed(read_error({"error": response.get("error")}))
+        reason = as_dict(response.get("incomplete_details")).get("reason")
+        self.finish_reason = as_text(reason or response.get("status")) or "completed"
+        items = as_dicts(response.get("output"))
+        event = self.event(raw, TERMINAL, [(("whole", n), _item_text(item)) for n, item in enumerate(items)])
+        if self._total:
+            event.size, event.pieces = max(0, event.size - self._total), ()
+        self._total += event.size
+        return event
+
+
+def _runs_on_provider(tool: dict[str, Any]) -> bool:
+    if tool.get("type") == "shell":
+        return as_dict(tool.get("environment")).get("type") not in (None, "local")
+    own = ("function", "custom", "namespace", "local_shell", "computer", "apply_patch")
+    return is_hosted_action(tool.get("type"), run_by_client=own)
+
+
+class Responses(Dialect):
+    name = "responses"
+    reader = ResponsesReader
+    token_fields: TokenFields | None = TokenFields(names=("max_output_tokens",), minimum=16)
+
+    def opens_at_once(self, body: JsonObject) -> bool:
+        # The opening carries the id by which a background response is resumed or cancelled.
+        return body.has("background")
+
+    def has_side_effects(self, body: JsonObject) -> bool:
+        stateful = body.has("background") or body.has("conversation")
+        return stateful or any(map(_runs_on_provider, as_dicts(body.get("tools"))))
+
+    def is_pinned(self, body: JsonObject) -> bool:
+        return (
+            any(map(body.has, ("previous_response_id", "conversation", "prompt")))
+            or self.mentions(body, _STATE_REFERENCE)
+            # An item reference may leave out its type.
+            or any(item.get("id") and item.keys() <= {"id", "type"} for item in as_dicts(body.get("input")))
+        )
+
+    def error_ending(self, failure: Failure, position: _Position | None) -> bytes:
+        if failure.event:
+            return failure.event
+        identity, sequence = position or (None, -1)
+        # The top-level error makes SDKs raise. Codex reads the inner code, and retries all but a few.
+        inner = failure.code
+        if not failure.from_upstream:
+            inner = "invalid_prompt" if failure.status < 500 else "server_error"
+        response = {"id": "resp_failed", "object": "response", "created_at": 0, "model": "", **(identity or {})}
+        response |= {"status": "failed", "output": [], "error": {"code": inner, "message": failure.message}}
+        document = {"type": "response.failed", "sequence_number": sequence + 1, "response": response}
+        return encode_event(dumps(document | self.error_document(failure)), "response.failed")
+
+    def heartbeat(self, position: _Position | None) -> bytes:
+        if position is None or position[0] is None:
+            return super().heartbeat(position)
+        # It repeats the last number: a new one would make a client that resumes skip a real event.
+        return encode_event(dumps({"type": "keepalive", "sequence_number": position[1]}), "keepalive")
+
+
+class ResumedResponses(Responses):
+    """A background response, read again by GET."""
+
+    token_fields = None
+
+    def streams(self, body: JsonObject) -> bool:
+        return True
+
+    def opens_at_once(self, body: JsonObject) -> bool:
+        return False
+
+    def is_pinned(self, body: JsonObject) -> bool:
+        return True

@@ -1,0 +1,51 @@
+"""Counts the bytes that all requests hold in memory against one limit."""
+
+from gateway.config.values import show_size
+from gateway.guards.failures import Refusal
+
+
+class BufferPool:
+    def __init__(self, *, limit_bytes: float, buffer_limit_bytes: float) -> None:
+        self.limit_bytes = limit_bytes
+        self.buffer_limit_bytes = buffer_limit_bytes
+        self.used_bytes = 0
+
+
+class Buffer:
+    """One holder's share of the pool."""
+
+    __slots__ = ("_pool", "size")
+
+    def __init__(self, pool: BufferPool) -> None:
+        self._pool = pool
+        self.size = 0
+
+    def check_request(self, size: int) -> None:
+        self._check(size, "request_too_large", "the request body")
+        self._check_pool(size)
+
+    def hold_request(self, size: int) -> None:
+        self.check_request(size)
+        self.resize(size)
+
+    def hold_response(self, size: int) -> None:
+        self._check(size, "response_too_large", "a response, event or opening that has to be held whole")
+        # Half an ordinary event always fits: a full pool turns new work away, not running streams.
+        if size > max(self.size, 256 * 1024):
+            self._check_pool(size)
+        self.resize(size)
+
+    def resize(self, size: int) -> None:
+        self._pool.used_bytes += size - self.size
+        self.size = size
+
+    def _check(self, size: int, code: str, what: str) -> None:
+        if size > (limit := self._pool.buffer_limit_bytes):
+            raise Refusal(code, f"{what} passed {show_size(limit)}; GATEWAY_MAX_BODY_BYTES changes this limit")
+
+    def _check_pool(self, size: int) -> None:
+        if self._pool.used_bytes + size - self.size > (limit := self._pool.limit_bytes):
+            raise Refusal(
+                "overloaded",
+                f"the gateway holds {show_size(limit)} already; GATEWAY_MAX_BUFFERED_BYTES changes this limit",
+            )

@@ -1,0 +1,50 @@
+"""Finds the byte at which generated text has repeated one pattern for too long."""
+
+from collections.abc import Sequence
+
+from gateway.dialects.events import Piece
+from gateway.dialects.jsontext import utf8
+
+_MIN_REPEATS = 8
+# Enough for the 128 choices that Chat allows; older tool calls are finished and can be forgotten.
+_MAX_CHANNELS = 256
+
+
+class RepetitionDetector:
+    """Looks only when a loop could be complete, which is why most deltas cost one append."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit = limit_bytes
+        self._longest_period = limit_bytes // _MIN_REPEATS
+        # For each channel, the latest bytes that could still be part of a loop.
+        self._suspect: dict[object, bytearray] = {}
+
+    def loops(self, pieces: Sequence[Piece]) -> bool:
+        for channel, text in pieces:
+            if (suspect := self._suspect.get(channel)) is None:
+                if len(self._suspect) >= _MAX_CHANNELS:
+                    del self._suspect[next(iter(self._suspect))]
+                suspect = self._suspect[channel] = bytearray()
+            suspect += utf8(text)
+            while len(suspect) >= self._limit:
+                run = self._run_length(bytes(suspect[: self._limit]))
+                if run == self._limit:
+                    return True
+                del suspect[: self._limit - run]
+        return False
+
+    def _run_length(self, window: bytes) -> int:
+        """How many of the window's last bytes can belong to a loop."""
+        tail = window[-2 * self._longest_period :]
+        # If a loop covers the tail, the first recurrence of its first half is the loop's period.
+        period = tail.find(tail[: self._longest_period], 1)
+        if period < 0 or tail[period:] != tail[:-period]:
+            return len(tail) - 1
+        shortest, longest = len(tail), len(window)
+        while shortest < longest:
+            length = (shortest + longest + 1) // 2
+            if window.endswith(window[-length:-period]):
+                shortest = length
+            else:
+                longest = length - 1
+        return shortest

@@ -1,0 +1,104 @@
+"""Whether to try the same route again, and after how long."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+from email.utils import parsedate_to_datetime
+
+from gateway.config.routes import Route
+from gateway.config.settings import DEFAULT_BACKOFF_MAX_SECONDS, DEFAULT_BACKOFF_SECONDS
+from gateway.config.values import OFF
+from gateway.dialects.errors import Failure, Headers, Nature, read_error
+from gateway.dialects.jsontext import loads_or_none
+
+# Node's fetch and several agents give up on a response that has not begun after five minutes.
+HOLD_SECONDS = 240.0
+_JITTER = 0.25
+_BUDGET_SECONDS = 10
+_BUDGET_RESERVE = 100
+
+
+def read_status_error(status: int, headers: Headers, body: bytes, *, unix_time: float) -> Failure:
+    """Classes a response whose status line is not a success."""
+    failure = read_error(loads_or_none(body), status=status)
+    advice = dict(headers)
+    forbidden = failure.may_pass and advice.get(b"x-should-retry", b"").lower() == b"false"
+    delay = _advised_delay(advice, unix_time)
+    return replace(
+        failure,
+        nature=Nature.FINAL if forbidden else failure.nature,
+        never_started=status in (429, 503, 529),
+        delay_seconds=failure.delay_seconds if delay is None else delay,
+        headers=headers,
+        body=body,
+    )
+
+
+def _advised_delay(headers: dict[bytes, bytes], unix_time: float) -> float | None:
+    for name, unit in ((b"retry-after-ms", 0.001), (b"x-ms-retry-after-ms", 0.001), (b"retry-after", 1.0)):
+        text = headers.get(name, b"").decode("latin-1")
+        if text.replace(".", "", 1).isdecimal():
+            return float(text) * unit
+    try:
+        return max(0.0, parsedate_to_datetime(text).timestamp() - unix_time)
+    except (ValueError, OverflowError):
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class RetryPolicy:
+    attempts: int
+    backoff_seconds: float
+    backoff_max_seconds: float
+
+    @classmethod
+    def of(cls, route: Route, *, streams: bool, is_sdk_retry: bool) -> "RetryPolicy":
+        if is_sdk_retry:
+            return cls(1, 0, 0)
+        if streams:
+            return cls(route.max_attempts, route.backoff, route.backoff_max)
+        if "nonstream_max_attempts" in route.model_fields_set:
+            return cls(route.nonstream_max_attempts, route.backoff, route.backoff_max)
+        # Patience that was set for someone watching a stream is not lent to unattended calls.
+        return cls(
+            route.nonstream_max_attempts,
+            min(route.backoff, DEFAULT_BACKOFF_SECONDS),
+            min(route.backoff_max, DEFAULT_BACKOFF_MAX_SECONDS),
+        )
+
+    def next_delay(self, failure: Failure, *, attempts_made: int, chance: float) -> float | None:
+        """None for no retry. *chance* is uniform in [0, 1)."""
+        advised = failure.delay_seconds or 0.0
+        if not failure.may_pass or attempts_made >= self.attempts or advised > self.backoff_max_seconds:
+            return None
+        backoff = min(self.backoff_seconds * 2.0 ** min(attempts_made - 1, 64), self.backoff_max_seconds)
+        return max(backoff * (1 + _JITTER * chance), advised)
+
+
+class RetryBudget:
+    """Keeps retries to a share of recent requests, so that an outage is not met with thrice the load."""
+
+    def __init__(self, ratio: float) -> None:
+        self._ratio = ratio
+        # For each recent second: its number, its requests and its retries.
+        self._seconds: deque[list[int]] = deque(maxlen=_BUDGET_SECONDS + 1)
+
+    def _current(self, now: float) -> list[int]:
+        if not self._seconds or self._seconds[-1][0] != int(now):
+            self._seconds.append([int(now), 0, 0])
+        return self._seconds[-1]
+
+    def note_request(self, now: float) -> None:
+        self._current(now)[1] += 1
+
+    def withdraw(self, now: float) -> bool:
+        if self._ratio == OFF:
+            return True
+        # The second that is partly outside the window keeps its retries and loses its requests,
+        # so rounding never allows more than the budget.
+        oldest = int(now) - _BUDGET_SECONDS
+        requests = sum(count for second, count, _ in self._seconds if second > oldest)
+        retries = sum(count for second, _, count in self._seconds if second >= oldest)
+        if retries + 1 > _BUDGET_RESERVE + self._ratio * requests:
+            return False
+        self._current(now)[2] += 1
+        return True

@@ -1,0 +1,94 @@
+"""Lowers the output limit that a request asks for, and never raises it."""
+
+import math
+
+from gateway.config.routes import Route
+from gateway.dialects.base import TokenFields
+from gateway.dialects.jsontext import JsonObject
+from gateway.guards.failures import Refusal
+
+_MIN_THINKING_BUDGET = 1024
+
+
+def requested_limit(body: JsonObject, fields: TokenFields) -> float:
+    """The lowest limit in the body itself; infinite if it has none."""
+    names = body.spellings(*fields.names, *fields.overrides)
+    return min((_read_limit(body, name) or math.inf for name in names), default=math.inf)
+
+
+def apply_ceiling(body: JsonObject, fields: TokenFields, ceiling: float, route: Route) -> None:
+    if not fields.within:
+        return _lower(body, fields, ceiling, route)
+    for name in body.spellings(*fields.within) or fields.within[:1]:
+        holder = body.child(name) if body.has(name) else JsonObject({})
+        if holder is None:
+            raise Refusal("invalid_request", f"{name} must be an object")
+        _lower(holder, fields, ceiling, route)
+        body.set(name, holder)
+    return None
+
+
+def rename_limit(body: JsonObject, fields: TokenFields, wanted: str) -> None:
+    if present := body.spellings(*fields.names):
+        lowest = min(present, key=lambda name: math.inf if (n := _read_limit(body, name)) is None else n)
+        value = body.fields[lowest]
+        for name in present:
+            del body.fields[name]
+        body.fields[wanted] = value
+
+
+def _read_limit(holder: JsonObject, name: str) -> float | None:
+    """None for null, and infinite for a negative number."""
+    text = bytes(holder.fields[name])
+    if text == b"null":
+        return None
+    try:
+        limit = float(text.strip(b'"'))  # Some servers accept a number in quotes.
+    except ValueError:
+        raise Refusal("invalid_request", f"{name} must be a number") from None
+    return limit if limit >= 0 else math.inf
+
+
+def _lower(holder: JsonObject, fields: TokenFields, ceiling: float, route: Route) -> None:
+    limit = max(int(ceiling), fields.minimum)
+    aliases = holder.spellings(*fields.names)
+    stated = {name: asked for name in aliases if (asked := _read_limit(holder, name)) is not None}
+    lowered = [name for name, asked in stated.items() if asked > limit]
+    for name in holder.spellings(*fields.overrides):
+        if (asked := _read_limit(holder, name)) is None or asked > limit:
+            lowered.append(name)
+    # A null beside a stated limit stays null: a number there would be a second limit field, which
+    # OpenAI refuses, and which would beat the client's lower one elsewhere.
+    if not stated.keys() & fields.names and (aliases or limit < (fields.default or math.inf)):
+        added = _field_to_add(fields, route, aliases)
+        holder.set(added, int(min([limit, *stated.values()])))
+        _lower_budgets(holder, fields, limit, route)
+    for name in lowered:
+        holder.set(name, limit)
+    if lowered:
+        _lower_budgets(holder, fields, limit, route)
+
+
+def _field_to_add(fields: TokenFields, route: Route, present: list[str]) -> str:
+    if fields.selectable and route.token_field != "auto":
+        return route.token_field
+    if fields.selectable and (route.upstream.is_openai or route.upstream.is_azure):
+        return "max_completion_tokens"
+    return next((name for name in fields.names if name in present), fields.names[0])
+
+
+def _lower_budgets(holder: JsonObject, fields: TokenFields, limit: int, route: Route) -> None:
+    for object_name in holder.spellings(*fields.budget_objects):
+        if (thinking := holder.child(object_name)) is None:
+            continue
+        for name in thinking.spellings(*fields.budget_names):
+            # A negative budget lets the model choose.
+            if limit <= (_read_limit(thinking, name) or 0) < math.inf:
+                if limit <= _MIN_THINKING_BUDGET:
+                    raise Refusal(
+                        "invalid_request",
+                        f"a thinking budget needs a limit above {_MIN_THINKING_BUDGET} tokens, and the "
+                        f"ceiling is {limit}; {route.variable('max_output_tokens')} changes this limit",
+                    )
+                thinking.set(name, max(limit // 2, _MIN_THINKING_BUDGET))
+                holder.set(object_name, thinking)

@@ -1,0 +1,43 @@
+"""What Delivery reads from: one attempt, a chain of continuation links, or the gateway's own reply."""
+
+from typing import Protocol
+
+from gateway.config.routes import Route
+from gateway.dialects.errors import Failure, Headers
+from gateway.dialects.events import TERMINAL, Event
+
+
+class Answer(Protocol):
+    status: int
+    headers: Headers
+    route: Route
+    # Why it ended early, once `read` has returned nothing.
+    failure: Failure | None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the first `read` returns all of it."""
+
+    async def read(self) -> list[Event]:
+        """The next events; none at the end."""
+
+    async def close(self) -> None:
+        """Never suspends, so that it is safe in a task that is being cancelled."""
+
+
+class OwnAnswer:
+    status = 200
+    headers: Headers = ((b"content-type", b"application/json"),)
+    failure: Failure | None = None
+    is_whole = True
+
+    def __init__(self, route: Route, document: bytes) -> None:
+        self.route = route
+        self._events = [Event(document, TERMINAL)]
+
+    async def read(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    async def close(self) -> None:
+        pass

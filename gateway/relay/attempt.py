@@ -1,0 +1,256 @@
+"""One upstream request, under its own clocks."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+import httpx
+
+from gateway.config.routes import Route
+from gateway.config.values import OFF
+from gateway.dialects.decoder import PlainDecoder, ResponseDecoder
+from gateway.dialects.errors import Failure, Headers, Nature
+from gateway.dialects.events import ACTIVITY, EMPTY, Event
+from gateway.guards.buffers import Buffer
+from gateway.guards.credentials import end_to_end
+from gateway.guards.deadlines import Deadlines
+from gateway.guards.failures import Refusal, own_failure, timed_out
+from gateway.guards.retry import read_status_error
+from gateway.relay.call import Call, Upload
+from gateway.relay.timing import RESOLUTION_SECONDS, Alarm
+from gateway.relay.transport import Misconfigured
+from gateway.relay.upstreams import Upstreams
+
+# Closing at the terminal event would cost the connection: the body's end usually comes a moment later.
+_LINGER_SECONDS = 0.25
+# Rather more than an event's object and list entry take, so that a flood of tiny ones is bounded too.
+_HELD_EVENT_OVERHEAD_BYTES = 256
+_DESCRIBE_THE_BODY = frozenset({b"content-length", b"content-encoding"})
+_RELEASE = own_failure("internal_error", "not a failure: the held opening is due")
+
+
+class Attempt:
+    """`open` holds everything back until there is content; `read` then gives it all, in order."""
+
+    def __init__(self, call: Call, route: Route, upstreams: Upstreams, *, role: str) -> None:
+        self.route = route
+        self.status = 0
+        self.headers: Headers = ()
+        self.failure: Failure | None = None
+        self._call = call
+        self._upstreams = upstreams
+        self._loop = asyncio.get_running_loop()
+        self._record = call.record.begin_attempt(route.name, role, self._loop.time())
+        dialect = call.dialect
+        self.decoder: ResponseDecoder | PlainDecoder = (
+            ResponseDecoder(dialect.reader(), arrays_stream=dialect.arrays_stream) if dialect.reader else PlainDecoder()
+        )
+        text_idle_seconds = dialect.text_idle_seconds(call.body) if call.streams else None
+        self._clocks = Deadlines(route, streams=call.streams, text_idle_seconds=text_idle_seconds)
+        self._alarm: Alarm[Failure] = Alarm(self._loop, self._check_clocks)
+        self._waiting_since: float | None = None
+        self._release_at = self._linger_until = OFF
+        self._uploaded_bytes = 0
+        self._slot: asyncio.Semaphore | None = None
+        self._response: httpx.Response | None = None
+        self._chunks: AsyncIterator[bytes]
+        self._held: list[Event] = []
+        self._held_bytes = 0
+        self._buffer = Buffer(upstreams.buffers)
+        self._collects = dialect.reader is not None and not call.streams
+        self._ended = False
+
+    @property
+    def is_whole(self) -> bool:
+        return self._collects or self.decoder.is_document
+
+    async def open(self, *, release_at: float) -> Failure | None:
+        """Returns at the first content, at a clean end, or with an opening that is held at *release_at*."""
+        try:
+            await self._send()
+            if self.failure is None:
+                await self._hold(release_at)
+        except Refusal as refusal:
+            self.failure = refusal.failure
+        except BaseException:
+            await self.close()
+            raise
+        # What came with the content is the client's; a failure right behind it is for `read` to report.
+        if self.failure is None or (self.decoder.has_content and not self.is_whole):
+            return None
+        await self.close()
+        self._held = []
+        return self.failure
+
+    async def read(self) -> list[Event]:
+        if self._held:
+            events, self._held, self._held_bytes = self._held, [], 0
+            self._buffer.resize(self.decoder.pending_bytes)
+            return events
+        if self._ended:
+            return []
+        self._alarm.task = self._alarm.task or asyncio.current_task(self._loop)
+        while not (events := await self._receive()) and not self._ended:
+            pass
+        return events
+
+    async def close(self) -> None:
+        self._ended = True
+        self._alarm.stop()
+        self._buffer.resize(0)
+        if self._slot:
+            self._slot.release()
+            self._slot = None
+        if self._record.outcome is None:
+            self._record.end(self._loop.time(), self.failure, complete=self.decoder.complete)
+            self._record.longest_silence = self._clocks.longest_silence if self._call.streams else None
+            if isinstance(self.decoder, ResponseDecoder):
+                self._record.finish_reason = self.decoder.reader.finish_reason
+                self._record.tokens = self.decoder.reader.tokens()
+        if self._response:
+            response, self._response = self._response, None
+            await response.stream.aclose()  # type: ignore[union-attr]
+
+    async def _send(self) -> None:
+        self._alarm.task = asyncio.current_task(self._loop)
+        if slot := self._upstreams.slots.get(self.route.name):
+            await slot.acquire()
+            self._slot = slot
+        request = self._call.for_upstream(self.route, self._record.headers)
+        self._waiting_since = self._loop.time()
+        self._alarm.set(self._check_clocks())
+        try:
+            self._response = response = await self._upstreams.transport.handle_async_request(request)
+        except httpx.RequestError as error:
+            self.failure = self._describe(error)
+            return
+        except asyncio.CancelledError as cancellation:
+            self.failure = self._alarm.claim(cancellation)
+            return
+        finally:
+            self._stop_waiting()
+        self._clocks.heard(EMPTY, has_content=False)
+        self._chunks = aiter(response.stream)  # type: ignore[arg-type]
+        self.status = self._record.status = response.status_code
+        is_relayed_unread = self._call.dialect.reader is None and self.status < 400
+        self.headers = end_to_end(
+            response.headers.raw, without=frozenset() if is_relayed_unread else _DESCRIBE_THE_BODY
+        )
+        self._record.note_headers(self.headers)
+        if is_relayed_unread:
+            # A download may take longer than one answer, as long as it moves.
+            self._clocks = Deadlines(self.route, streams=True, text_idle_seconds=None)
+            self._clocks.heard(ACTIVITY, has_content=True)
+            self._alarm.set(self._check_clocks())
+        elif self.status >= 300:
+            await self._read_error_body()
+
+    async def _read_error_body(self) -> None:
+        self.decoder, self._collects = PlainDecoder(), True
+        await self._hold(OFF)
+        # The status line has said what went wrong, even if the body then breaks off.
+        body = b"".join(event.raw for event in self._held)
+        if (key := self.route.held_key) and len(key) >= 8:
+            body = body.replace(key.encode(), b"********")
+        failure = read_status_error(self.status, self.headers, body, unix_time=time.time())
+        self.failure = failure if self.failure is None else replace(failure, body=None)
+        self._record.end(self._loop.time(), self.failure, complete=False)
+
+    async def _hold(self, release_at: float) -> None:
+        while not self._ended and self._is_holding():
+            events = await self._receive(holding=True)
+            self._held += events
+            if self._collects or self._ended or self.decoder.has_content:
+                continue
+            if self._release_at == OFF and any(event.kind for event in events):
+                self._release_at = release_at
+                self._alarm.set(self._check_clocks())
+            if self._loop.time() + RESOLUTION_SECONDS >= self._release_at:
+                break
+        self._release_at = OFF
+        self._alarm.task = None  # A hedged attempt is read on by another task.
+
+    def _is_holding(self) -> bool:
+        return self._collects or not self.decoder.has_content
+
+    async def _receive(self, *, holding: bool = False) -> list[Event]:
+        """One read's events. This is the path of every event."""
+        decoder = self.decoder
+        self._waiting_since = since = self._loop.time()
+        try:
+            chunk = await anext(self._chunks)
+        except StopAsyncIteration:
+            return await self._end(None)
+        except httpx.RequestError as error:
+            return await self._end(self._describe(error))
+        except asyncio.CancelledError as cancellation:
+            self._stop_waiting()
+            reason = self._alarm.claim(cancellation)
+            return [] if reason is _RELEASE else await self._end(reason)
+        self._waiting_since = None
+        self._clocks.waited(self._loop.time() - since)
+        events = decoder.feed(chunk)
+        self._clocks.heard(decoder.latest, decoder.has_content)
+        if holding and self._is_holding():
+            self._held_bytes += sum(len(event.raw) + _HELD_EVENT_OVERHEAD_BYTES for event in events)
+        if (size := self._held_bytes + decoder.pending_bytes) != self._buffer.size:
+            try:
+                self._buffer.hold_response(size)
+            except Refusal as refusal:
+                self.failure = refusal.failure
+                await self.close()
+                return events
+        if decoder.failure:
+            return events + await self._end(None)
+        if decoder.complete and self._linger_until == OFF:
+            self._linger_until = self._loop.time() + _LINGER_SECONDS
+            self._alarm.set(_LINGER_SECONDS)
+        return events
+
+    async def _end(self, interruption: Failure | None) -> list[Event]:
+        self._stop_waiting()
+        decoder = self.decoder
+        events = [] if decoder.failure else decoder.finish(cleanly=interruption is None)
+        if decoder.failure:
+            self.failure = replace(decoder.failure, headers=self.headers)
+        elif not decoder.complete:
+            unfinished = own_failure("upstream_interrupted", "the upstream ended its response before it was finished")
+            self.failure = interruption or unfinished
+        await self.close()
+        return events
+
+    def _stop_waiting(self) -> None:
+        if self._waiting_since is not None:
+            self._clocks.waited(self._loop.time() - self._waiting_since)
+            self._waiting_since = None
+
+    def _check_clocks(self) -> float:
+        now = self._loop.time()
+        upload = self._call.content
+        if isinstance(upload, Upload) and not self.status and upload.sent_bytes != self._uploaded_bytes:
+            # Waiting for an answer starts when the upload ends.
+            self._uploaded_bytes, self._waiting_since = upload.sent_bytes, now
+        left, code, limit = self._clocks.next_expiry()
+        early = min(self._release_at, self._linger_until) - now
+        if self._waiting_since is None:
+            # The client is being waited for. Whatever is due has to wait for the next read.
+            return max(min(left, early, self._clocks.shortest_limit), 0.05)
+        left -= now - self._waiting_since
+        if min(left, early) >= RESOLUTION_SECONDS:
+            return min(left, early, self._clocks.shortest_limit)
+        is_release = self._release_at - now < RESOLUTION_SECONDS <= left
+        self._alarm.interrupt(_RELEASE if is_release else timed_out(code, limit, self.route))
+        return min(left, self._clocks.shortest_limit) if is_release else OFF
+
+    def _describe(self, error: httpx.RequestError) -> Failure:
+        if isinstance(error, httpx.ConnectTimeout):
+            return timed_out("connect_timeout", self.route.connect_timeout, self.route)
+        if isinstance(error, httpx.ConnectError):
+            message = f"the upstream cannot be reached ({error}); {self.route.variable('upstream')} names it"
+            failure = own_failure("upstream_unreachable", message, never_started=True)
+            return replace(failure, nature=Nature.ROUTE_BOUND) if isinstance(error, Misconfigured) else failure
+        if isinstance(error, httpx.DecodingError):
+            failure = own_failure("upstream_interrupted", f"the upstream's response cannot be read: {error}")
+            return replace(failure, nature=Nature.FINAL)
+        return own_failure("upstream_interrupted", f"the connection to the upstream broke ({error})")

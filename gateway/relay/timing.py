@@ -1,0 +1,60 @@
+"""Deadlines that cost nothing per event: events store a time, and one timer looks at it now and then."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from gateway.config.values import OFF
+
+_Reason = TypeVar("_Reason")
+# uvloop's clock and timers count whole milliseconds.
+RESOLUTION_SECONDS = 0.001
+_LATE_SECONDS = 0.05
+
+
+class Alarm(Generic[_Reason]):
+    """Calls *check* when it is due, and interrupts a task on its behalf.
+
+    *check* returns the seconds until it wants to be called again.
+    """
+
+    __slots__ = ("_check", "_handle", "_loop", "_reason", "task")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, check: Callable[[], float]) -> None:
+        self._loop = loop
+        self._check: Callable[[], float] | None = check
+        self._handle: asyncio.TimerHandle | None = None
+        self._reason: _Reason | None = None
+        self.task = asyncio.current_task(loop)
+
+    def set(self, seconds: float) -> None:
+        if self._handle:
+            self._handle.cancel()
+            self._handle = None
+        if seconds != OFF:
+            seconds = max(seconds, RESOLUTION_SECONDS)
+            self._handle = self._loop.call_later(seconds, self._ring, self._loop.time() + seconds)
+
+    def _ring(self, due: float) -> None:
+        if self._loop.time() - due > _LATE_SECONDS:
+            # The process itself was held up, so what looks like silence may be waiting in a socket.
+            self._handle = self._loop.call_later(_LATE_SECONDS, self._ring, OFF)
+        elif self._check:
+            self.set(self._check())
+
+    def interrupt(self, reason: _Reason) -> None:
+        if self.task and self._reason is None:
+            self._reason = reason
+            self.task.cancel()
+
+    def claim(self, cancellation: asyncio.CancelledError) -> _Reason:
+        """The reason behind a cancellation that is this alarm's alone; any other goes on."""
+        reason, self._reason = self._reason, None
+        if reason is None or self.task is None or self.task.uncancel() > 0:
+            raise cancellation
+        return reason
+
+    def stop(self) -> None:
+        self.set(OFF)
+        # The callback and the task both lead back to the owner, which could then wait for the collector.
+        self._check = self.task = None

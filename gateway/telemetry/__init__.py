@@ -1,0 +1,1 @@
+"""One record per request, which feeds the log, the metrics, the traces and the status page."""

@@ -1,0 +1,84 @@
+"""Hands each finished record to everything that reports on it."""
+
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from gateway.config.load import Config
+from gateway.config.settings import SettingsError
+from gateway.telemetry.log import Log
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.record import Record
+from gateway.telemetry.status import StatusBoard
+from gateway.telemetry.summary import Summary
+
+if TYPE_CHECKING:
+    from gateway.telemetry.traces import Traces
+
+
+class Telemetry:
+    def __init__(self, config: Config, environment: Mapping[str, str], log_descriptor: int) -> None:
+        process = config.process
+        self.log = Log(log_descriptor, log_format=process.log_format, level=process.log_level)
+        self.metrics = Metrics()
+        self.status = StatusBoard(config.routes.by_name)
+        self.in_flight: Counter[str | None] = Counter()
+        self._traces = self._start_traces(environment)
+        self.metrics.watch("log_lines_dropped", "While the log's reader stalled", lambda: self.log.writer.dropped_lines)
+        for name in config.routes.by_name:
+            self._watch_route(name)
+
+    def _watch_route(self, name: str) -> None:
+        self.metrics.add_route(name)
+        self.metrics.watch("requests_in_flight", "Requests being served", lambda: self.in_flight[name], route=name)
+
+    def _start_traces(self, environment: Mapping[str, str]) -> "Traces | None":
+        def setting(name: str) -> str:
+            return environment.get(f"OTEL_{name}", "").strip().lower()
+
+        exporter = setting("TRACES_EXPORTER")
+        is_asked_for = exporter or setting("EXPORTER_OTLP_ENDPOINT") or setting("EXPORTER_OTLP_TRACES_ENDPOINT")
+        if not is_asked_for or exporter == "none" or setting("SDK_DISABLED") == "true":
+            return None
+        # These variables are often set for a whole pod or machine, so they never stop start-up.
+        protocol = setting("EXPORTER_OTLP_TRACES_PROTOCOL") or setting("EXPORTER_OTLP_PROTOCOL")
+        if protocol not in ("", "http/protobuf") or "otlp" not in (exporter or "otlp"):
+            self.log.logger.warning("traces_off", fix="export OTLP with OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf")
+            return None
+        try:
+            from gateway.telemetry.traces import Traces
+        except ImportError:
+            self.log.logger.warning("traces_off", fix="install the otel extra")
+            return None
+        try:
+            return Traces()
+        except ValueError as error:
+            raise SettingsError(f"OTEL_* variables: {error}") from None
+
+    def begin(self, record: Record, headers: dict[bytes, bytes]) -> None:
+        record.note_client_ids(headers)
+        if self._traces:
+            self._traces.begin(record, headers)
+
+    def routed(self, record: Record, route: str) -> None:
+        record.route = route
+        self.in_flight[route] += 1
+
+    def end(self, record: Record) -> None:
+        if record.route:
+            self.in_flight[record.route] -= 1
+        summary = Summary(record)
+        self.log.request(record, summary)
+        self.metrics.request(record, summary)
+        self.status.request(record, summary)
+        if self._traces:
+            self._traces.request(record, summary)
+
+    def close(self) -> None:
+        if self._traces:
+            # An exporter retries a dead collector for longer than a shutdown may take.
+            flush = threading.Thread(target=self._traces.close, daemon=True)
+            flush.start()
+            flush.join(timeout=2)
+        self.log.writer.close()

@@ -1,0 +1,144 @@
+"""One line per request, as JSON or as text."""
+
+import contextlib
+import logging
+import os
+import re
+import threading
+from collections import deque
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+import structlog
+
+from gateway.telemetry.record import CLIENT_LEFT, AttemptRecord, Record, clipped
+from gateway.telemetry.summary import Summary
+
+_LEVELS = {"debug": 10, "info": 20, "warning": 30, "warn": 30, "error": 40, "off": 50}
+# Some 25 MB: half a minute of lines at the highest rate that one process reaches.
+_MAX_WAITING_LINES = 50_000
+_FLUSH_SECONDS = 0.05
+_BARE_WORD = re.compile(r"[\w./:@+,=>()-]+", re.ASCII)
+
+
+class LineWriter:
+    """Writes from a thread, so that a log collector that stalls loses old lines and stalls no stream."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._lines: deque[bytes] = deque(maxlen=_MAX_WAITING_LINES)
+        self.dropped_lines = 0
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def info(self, line: bytes) -> None:
+        self.dropped_lines += len(self._lines) == _MAX_WAITING_LINES
+        self._lines.append(line)
+
+    debug = warning = error = info
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(timeout=1)
+
+    def _run(self) -> None:
+        while not self._closing.wait(_FLUSH_SECONDS) or self._lines:
+            batch = memoryview(b"".join([self._lines.popleft() for _ in range(len(self._lines))]))
+            with contextlib.suppress(OSError):
+                while batch:
+                    batch = batch[os.write(self._descriptor, batch) :]
+
+
+def _as_json(_: object, level: str, fields: Any) -> bytes:
+    return msgspec.json.encode({"time": datetime.now(UTC), "level": level, **fields}) + b"\n"
+
+
+def _as_text(_: object, level: str, fields: Any) -> bytes:
+    words = [f"{datetime.now():%H:%M:%S}", f"{level:7}", fields.pop("event")]
+    for name, value in fields.items():
+        if name == "attempts":
+            value = ",".join(f"{attempt['route']}:{attempt['outcome']}" for attempt in value)
+        # Quoting keeps a client's newline or terminal escape from forging a line.
+        is_bare = not isinstance(value, str) or _BARE_WORD.fullmatch(value)
+        words.append(f"{name}={value if is_bare else ascii(value)}")
+    return " ".join(words).encode() + b"\n"
+
+
+class _LibraryHandler(logging.Handler):
+    """Passes on that a library complained. Its arguments and tracebacks could quote a request."""
+
+    def __init__(self, logger: Any) -> None:
+        super().__init__(logging.WARNING)
+        self._logger = logger
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = {"library": record.name, "message": clipped(str(record.msg).strip().partition("\n")[0])}
+        if record.exc_info and record.exc_info[0]:
+            fields["exception"] = record.exc_info[0].__name__
+        (self._logger.error if record.levelno >= logging.ERROR else self._logger.warning)("library", **fields)
+
+
+class Log:
+    def __init__(self, descriptor: int, *, log_format: str, level: str) -> None:
+        is_text = log_format == "text" or (log_format == "auto" and os.isatty(descriptor))
+        self.writer = LineWriter(descriptor)
+        self.logger = structlog.wrap_logger(
+            self.writer,
+            processors=[_as_text if is_text else _as_json],
+            wrapper_class=structlog.make_filtering_bound_logger(_LEVELS[level]),
+        ).bind()
+
+    def capture_libraries(self) -> None:
+        logging.basicConfig(handlers=[_LibraryHandler(self.logger)], force=True)
+        logging.captureWarnings(True)
+
+    def request(self, record: Record, summary: Summary) -> None:
+        failure = record.failure
+        fields = {
+            "id": record.id,
+            "outcome": summary.outcome,
+            "ended_by": summary.ended_by,
+            "status": record.status,
+            "route": record.route,
+            "served_by": record.served_by if record.served_by != record.route else None,
+            "method": record.method,
+            "dialect": record.dialect,
+            "stream": record.streams,
+            "model": record.model,
+            "client": record.client,
+            **record.client_ids,
+            "upstream_id": summary.upstream_id,
+            "attempts": [_describe(attempt) for attempt in record.attempts] or None,
+            "rescued_by": summary.rescued_by,
+            "continuations": record.continuations or None,
+            "skipped": record.skipped or None,
+            "finish_reason": summary.finish_reason,
+            "duration_ms": _milliseconds(summary.duration),
+            "first_content_ms": _milliseconds(summary.first_content),
+            "longest_silence_ms": _milliseconds(summary.longest_silence),
+            "content_bytes": record.content_bytes,
+            "input_tokens": summary.input_tokens,
+            "output_tokens": summary.output_tokens,
+            # An upstream's message may quote the prompt or the key; the gateway's own never do.
+            "detail": failure.message if failure and not failure.from_upstream else None,
+            "bug": record.bug,
+        }
+        is_ordinary = failure is None or failure is CLIENT_LEFT
+        write = self.logger.error if record.bug else self.logger.info if is_ordinary else self.logger.warning
+        write("request", **{name: value for name, value in fields.items() if value is not None})
+
+
+def _milliseconds(seconds: float | None) -> int | None:
+    return None if seconds is None else round(seconds * 1000)
+
+
+def _describe(attempt: AttemptRecord) -> dict[str, object]:
+    described: dict[str, object] = {"route": attempt.route, "role": attempt.role, "outcome": attempt.outcome}
+    if attempt.status:
+        described["status"] = attempt.status
+    if attempt.upstream_code:
+        described["code"] = attempt.upstream_code
+    described["ms"] = _milliseconds(attempt.ended_at - attempt.started_at)
+    return described

@@ -1,0 +1,117 @@
+"""All that is known about one request. It never holds a key, a prompt or an answer."""
+
+import random
+import re
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from gateway.dialects.errors import Failure, Headers
+
+CLIENT_LEFT = Failure(status=499, code="client_left", message="the client closed the connection")
+
+_MAX_FIELD_CHARACTERS = 200
+_CLIENT_ID_HEADERS = {
+    b"x-request-id": "x_request_id",
+    b"x-client-request-id": "x_client_request_id",
+    b"traceparent": "traceparent",
+}
+_UPSTREAM_ID_HEADERS = frozenset(
+    {b"x-request-id", b"request-id", b"apim-request-id", b"x-amzn-requestid", b"x-generation-id"}
+)
+_IDENTIFIER = re.compile(r"[\w.-]{1,64}")
+
+
+def outcome_of(failure: Failure) -> str:
+    """One of a fixed few, whatever an upstream calls its errors."""
+    if not failure.from_upstream:
+        return failure.code
+    return "upstream_429" if failure.status == 429 else f"upstream_{failure.status // 100}xx"
+
+
+def clipped(text: str) -> str:
+    return text[:_MAX_FIELD_CHARACTERS].encode(errors="replace").decode()
+
+
+@dataclass(slots=True)
+class AttemptRecord:
+    route: str
+    # first, retry, fallback, hedge or link.
+    role: str
+    started_at: float
+    ended_at: float = 0.0
+    status: int | None = None
+    outcome: str | None = None
+    upstream_code: str | None = None
+    upstream_id: str | None = None
+    longest_silence: float | None = None
+    finish_reason: str | None = None
+    tokens: tuple[int | None, int | None] = (None, None)
+    # For the upstream, to carry the trace.
+    headers: Headers = ()
+
+    def note_headers(self, headers: Headers) -> None:
+        for name, value in headers:
+            if name in _UPSTREAM_ID_HEADERS:
+                self.upstream_id = clipped(value.decode(errors="replace"))
+                return
+
+    def end(self, now: float, failure: Failure | None, *, complete: bool) -> None:
+        self.ended_at = now
+        self.outcome = outcome_of(failure) if failure else "ok" if complete else "cancelled"
+        # Anything but an identifier could be a message, and a message could quote the prompt.
+        if (
+            failure
+            and failure.from_upstream
+            and failure.code != "upstream_error"
+            and _IDENTIFIER.fullmatch(failure.code)
+        ):
+            self.upstream_code = failure.code
+
+
+@dataclass(slots=True)
+class Record:
+    """Times are on the event loop's clock."""
+
+    method: str
+    dialect: str
+    started_at: float
+    id: str = field(default_factory=lambda: f"gw_{random.getrandbits(80):020x}")
+    client_ids: dict[str, str] = field(default_factory=dict)
+    client: str | None = None
+    route: str | None = None
+    # The route whose answer the client got, which a fallback or a hedge can make another one.
+    served_by: str | None = None
+    model: str | None = None
+    streams: bool = False
+    attempts: list[AttemptRecord] = field(default_factory=list)
+    # Each configured fallback, hedge or continuation that was passed over, and why.
+    skipped: dict[str, str] = field(default_factory=dict)
+    continuations: int = 0
+    status: int | None = None
+    failure: Failure | None = None
+    first_content_at: float | None = None
+    ended_at: float = 0.0
+    content_bytes: int = 0
+    bug: str | None = None
+    on_attempt: Callable[[AttemptRecord], None] | None = None
+
+    def note_client_ids(self, headers: dict[bytes, bytes]) -> None:
+        for header, name in _CLIENT_ID_HEADERS.items():
+            if value := headers.get(header):
+                self.client_ids[name] = clipped(value.decode(errors="replace"))
+
+    def note_bug(self, error: Exception) -> None:
+        """The type and the place: an exception's message could quote anything."""
+        frames = traceback.extract_tb(error.__traceback__)[-3:]
+        self.bug = f"{type(error).__name__} in " + " > ".join(f"{frame.name}:{frame.lineno}" for frame in frames)
+
+    def begin_attempt(self, route: str, role: str, now: float) -> AttemptRecord:
+        self.attempts.append(attempt := AttemptRecord(route, role, now))
+        if self.on_attempt:
+            self.on_attempt(attempt)
+        return attempt
+
+    @property
+    def final_route(self) -> str | None:
+        return self.served_by or (self.attempts[-1].route if self.attempts else self.route)

@@ -1,0 +1,182 @@
+import argparse
+import asyncio
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+import uvloop
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gateway.cli.signals import stop_requested
+from gateway.config.load import load_config
+from gateway.config.settings import SettingsError
+from gateway.config.values import Address
+from gateway.dialects.jsontext import as_dict, as_dicts, loads_or_none
+from gateway.server.process import running_gateway
+from gateway.server.sockets import listen, parse_listen_flag
+from gateway.simulator.server import Simulator
+
+# How long the demo's client waits, and how much it takes, before it gives a response up.
+_PATIENCE_SECONDS = 4
+_MAX_BYTES = 2 * 2**20
+_CLOCKS = {"IDLE_TIMEOUT": "1s", "PROGRESS_TIMEOUT": "2s", "MAX_REPEAT_BYTES": "4KiB"}
+
+
+@dataclass(frozen=True, slots=True)
+class Scene:
+    title: str
+    model: str
+    # The error code that the gateway should end it with, or None for an answer.
+    code: str | None = None
+    route: str = "default"
+
+
+SCENES = (
+    Scene("is healthy", "healthy,pace=20ms"),
+    Scene("answers 503 twice", "status=503,times=2"),
+    Scene("opens, then is overloaded once", "error,after=0,times=1"),
+    Scene("stalls once before content", "stall,after=0,times=1"),
+    Scene("refuses the key", "status=401,code=invalid_api_key", "invalid_api_key"),
+    Scene("stalls in mid-answer", "stall,after=8", "idle_timeout"),
+    Scene("sends only keep-alives", "keepalives,after=8", "progress_timeout"),
+    Scene("ends early, as if finished", "cut,after=8", "upstream_interrupted"),
+    Scene("resets the connection", "reset,after=8", "upstream_interrupted"),
+    Scene("never stops", "runaway", "response_too_large"),
+    Scene("loops", "loop,period=200", "runaway_repetition"),
+    Scene("writes 500 words (ceiling: 12)", "words=500", route="brief"),
+    Scene("is down (with a fallback)", "status=503", route="failover"),
+    Scene("hangs (with a hedge)", "silent", route="hedged"),
+    Scene("is cut at 40 of 60 words (continued)", "cut,after=40,words=60,times=1", route="continued"),
+)
+_ROUTES = {
+    "BRIEF__MAX_OUTPUT_TOKENS": "12",
+    "FAILOVER__FALLBACKS": "spare",
+    "HEDGED__FALLBACKS": "spare",
+    "HEDGED__HEDGE_AFTER": "300ms",
+    "CONTINUED__CONTINUE_ON": "interruption",
+    "SPARE__MODEL": "healthy",
+}
+_TRY_IT = """
+Try it, with any fault as the model (this gateway's idle timeout is 1s):
+
+  curl -N {url}/v1/chat/completions \\
+    -d '{{"model": "stall,after=8,pace=100ms", "stream": true, "messages": []}}'
+
+  from openai import OpenAI
+  client = OpenAI(base_url="{url}/v1", api_key="unused")
+  for chunk in client.chat.completions.create(model="status=503,times=2", messages=[], stream=True):
+      print(chunk.choices[0].delta.content or "" if chunk.choices else "", end="")
+
+Status page: {url}/status
+"""
+
+
+@dataclass(slots=True)
+class Seen:
+    words: int = 0
+    size: int = 0
+    finish_reason: str | None = None
+    code: str | None = None
+    trouble: str | None = None
+    status: int = 200
+    attempts: int = 1
+    route: str | None = None
+
+
+def run(arguments: argparse.Namespace) -> int:
+    os.environ["no_proxy"] = "*"  # A proxy could not reach the simulator.
+    return uvloop.run(_demo(_choose_address(arguments), once=arguments.once))
+
+
+def _choose_address(arguments: argparse.Namespace) -> Address:
+    if arguments.listen:
+        return parse_listen_flag(arguments.listen)
+    try:
+        listen(usual := Address("127.0.0.1", 8080), "--listen").close()
+    except SettingsError:
+        return Address("127.0.0.1", 0)
+    return usual
+
+
+async def _demo(address: Address, *, once: bool) -> int:
+    console = Console(highlight=False, markup=False)
+    async with Simulator().serving(listen(Address("127.0.0.1", 0), "the simulator")) as simulator:
+        settings = _CLOCKS | {
+            "UPSTREAM": simulator.url,
+            "LISTEN": str(address),
+            "LOG_LEVEL": "off",
+            "DRAIN_TIMEOUT": "1s",
+        }
+        settings |= {f"ROUTES__{name}": value for name, value in _ROUTES.items()}
+        config = load_config({}, {f"GATEWAY_{name}": value for name, value in settings.items()}, Path(os.devnull))
+        async with running_gateway(config, {}, log_descriptor=1) as gateway, aiohttp.ClientSession() as session:
+            url = f"http://{gateway.address}"
+            with console.status(
+                f"Sending {len(SCENES)} requests to a simulated provider, directly and through the gateway"
+            ):
+                direct = asyncio.gather(*(_ask(session, simulator.url, scene) for scene in SCENES))
+                guarded = await asyncio.gather(*(_ask(session, f"{url}/{scene.route}", scene) for scene in SCENES))
+                console.print(_table(await direct, guarded))
+            console.print(_TRY_IT.format(url=url), soft_wrap=True)
+            if once:
+                console.print("Run `gateway demo` without --once to keep it serving.")
+            else:
+                stop = stop_requested()
+                console.print("Serving until Ctrl-C.")
+                await stop.wait()
+    return int(any(seen.code != scene.code or seen.trouble for scene, seen in zip(SCENES, guarded, strict=True)))
+
+
+async def _ask(session: aiohttp.ClientSession, url: str, scene: Scene) -> Seen:
+    """What a client that does not retry gets."""
+    seen = Seen()
+    request = {"model": scene.model, "stream": True, "messages": [{"role": "user", "content": url}]}
+    try:
+        async with (
+            asyncio.timeout(_PATIENCE_SECONDS),
+            session.post(f"{url}/v1/chat/completions", json=request) as response,
+        ):
+            seen.status, seen.route = response.status, response.headers.get("x-gateway-route")
+            seen.attempts = int(response.headers.get("x-gateway-attempts", 1))
+            async for line in response.content:
+                chunk = as_dict(loads_or_none(line.removeprefix(b"data: ")))
+                seen.code = as_dict(chunk.get("error")).get("code", seen.code)
+                for choice in as_dicts(chunk.get("choices")):
+                    text = choice["delta"].get("content", "")
+                    seen.words += len(text.split())
+                    seen.size += len(text.encode())
+                    seen.finish_reason = choice["finish_reason"]
+                if seen.size > _MAX_BYTES:
+                    seen.trouble = "and still going"
+                    break
+    except TimeoutError:
+        seen.trouble = f"still waiting after {_PATIENCE_SECONDS} s"
+    except aiohttp.ClientError:
+        seen.trouble = "connection error"
+    return seen
+
+
+def _table(direct: list[Seen], guarded: list[Seen]) -> Table:
+    table = Table("The provider…", "Directly", "Through the gateway", box=box.SIMPLE_HEAD, pad_edge=False)
+    for scene, *both in zip(SCENES, direct, guarded, strict=True):
+        table.add_row(scene.title, *(_describe(scene, seen) for seen in both))
+    return table
+
+
+def _describe(scene: Scene, seen: Seen) -> Text:
+    got = f"{seen.size / 1024:,.0f} KiB" if seen.size > 4000 else f"{seen.words} words"
+    if seen.trouble:
+        return Text(f"{got}, {seen.trouble}", "red")
+    if seen.code:
+        before = got if seen.status == 200 else f"HTTP {seen.status}"
+        return Text(f"{before}, {seen.code}", "yellow")
+    if not seen.finish_reason:
+        return Text(f"{got}, and no error", "red")
+    notes = [got, f"finish: {seen.finish_reason}"]
+    if seen.attempts > 1:
+        notes.append(f"attempt {seen.attempts}" if seen.route == scene.route else f"from {seen.route}")
+    return Text(", ".join(notes), "green")

@@ -1,0 +1,37 @@
+import argparse
+import gc
+import os
+import sys
+
+import uvloop
+
+from gateway.cli import ENV_FILE, flags_of
+from gateway.cli.signals import stop_requested
+from gateway.config.load import Config, load_config
+from gateway.server.process import running_gateway
+from gateway.server.sockets import raise_open_file_limit
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = load_config(flags_of(arguments), os.environ, ENV_FILE)
+    raise_open_file_limit()
+    uvloop.run(_serve(config))
+    return 0
+
+
+async def _serve(config: Config) -> None:
+    async with running_gateway(config, os.environ, log_descriptor=sys.stdout.fileno()) as gateway:
+        stop = stop_requested(gateway.hurry)
+        log = gateway.proxy.telemetry.log
+        log.capture_libraries()
+        # Modules and settings live for ever, and requests free what they make without the collector.
+        gc.freeze()
+        gc.set_threshold(50_000, 20, 100)
+        log.logger.info(
+            "listening",
+            url=f"http://{gateway.address}",
+            status_page=f"http://{gateway.admin_address}/status",
+            routes=",".join(config.routes.by_name),
+        )
+        await stop.wait()
+        log.logger.info("draining", in_flight=len(gateway.proxy.running))

@@ -1,0 +1,72 @@
+"""Reads a request's body: whole and decoded where guards need it, and as a stream elsewhere."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from starlette.types import Receive
+
+from gateway.dialects.jsontext import NOT_JSON, JsonObject
+from gateway.guards.buffers import Buffer
+from gateway.guards.failures import Refusal
+from gateway.relay.call import Upload
+from gateway.relay.compression import BadEncoding, Inflater, is_compressed
+
+# A plain body up to this size is kept, so that it can be sent again.
+_KEPT_BYTES = 256 * 1024
+
+
+async def _next_chunk(receive: Receive) -> tuple[bytes, bool]:
+    message = await receive()
+    if message["type"] != "http.request":
+        raise Refusal("invalid_request", "the request body was cut short")
+    return message["body"], message["more_body"]
+
+
+async def read_whole(receive: Receive, headers: dict[bytes, bytes], buffer: Buffer) -> bytes:
+    encoding = headers.get(b"content-encoding", b"")
+    # Refused on what it declares, but charged only for what it sends.
+    buffer.check_request(int(headers.get(b"content-length", 0)))
+    chunks, size, more = [], 0, True
+    try:
+        inflater = Inflater(encoding) if is_compressed(encoding) else None
+        while more:
+            chunk, more = await _next_chunk(receive)
+            for piece in inflater.feed(chunk) if inflater else (chunk,):
+                size += len(piece)
+                buffer.hold_request(size)
+                chunks.append(piece)
+                if inflater:
+                    await asyncio.sleep(0)
+        if inflater:
+            inflater.finish()
+    except BadEncoding as error:
+        raise Refusal("invalid_request", f"the request body cannot be read: {error}") from None
+    return b"".join(chunks)
+
+
+def parse(content: bytes) -> JsonObject:
+    try:
+        return JsonObject.parse(content)
+    except RecursionError:
+        cause = "is nested too deeply"
+    except UnicodeError:
+        cause = "is not valid UTF-8"
+    except NOT_JSON as error:
+        cause = f"is not a JSON object: {error}"
+    raise Refusal("invalid_request", f"the request body {cause}")
+
+
+async def read_start(receive: Receive, headers: dict[bytes, bytes], buffer: Buffer) -> bytes | Upload:
+    start, more = b"", True
+    while more and len(start) <= _KEPT_BYTES:
+        chunk, more = await _next_chunk(receive)
+        start += chunk
+    buffer.resize(len(start))
+    return Upload(start, _rest(receive), headers.get(b"content-length")) if more else start
+
+
+async def _rest(receive: Receive) -> AsyncIterator[bytes]:
+    more = True
+    while more:
+        chunk, more = await _next_chunk(receive)
+        yield chunk

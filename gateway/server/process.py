@@ -1,0 +1,82 @@
+"""The life of the process: listening, serving and draining."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
+
+from gateway.config.load import Config
+from gateway.config.values import Address
+from gateway.relay.transport import AiohttpTransport
+from gateway.relay.upstreams import Upstreams
+from gateway.server.app import create_app
+from gateway.server.connection import Patience
+from gateway.server.connections import Connections
+from gateway.server.proxy import Proxy
+from gateway.server.sockets import BACKLOG, listen
+from gateway.telemetry.hub import Telemetry
+
+# After their `shutting_down`, clients get this long to take it.
+_FAREWELL_SECONDS = 1.0
+_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class RunningGateway:
+    proxy: Proxy
+    address: Address
+    admin_address: Address
+    # Cuts the draining short.
+    hurry: asyncio.Event
+
+
+@contextlib.asynccontextmanager
+async def running_gateway(
+    config: Config, environment: Mapping[str, str], *, log_descriptor: int, patience: Patience | None = None
+) -> AsyncIterator[RunningGateway]:
+    """Serves while the block runs, and drains on leaving it."""
+    process, patience = config.process, patience or Patience()
+    async with contextlib.AsyncExitStack() as stack:
+        sockets = [stack.enter_context(listen(process.listen, "GATEWAY_LISTEN"))]
+        if process.admin_listen:
+            sockets.append(stack.enter_context(listen(process.admin_listen, "GATEWAY_ADMIN_LISTEN")))
+        addresses = [Address(*listener.getsockname()[:2]) for listener in sockets]
+        telemetry = Telemetry(config, environment, log_descriptor)
+        stack.callback(telemetry.close)
+        transport = await stack.enter_async_context(AiohttpTransport(config.routes))
+        proxy = Proxy(config, Upstreams(config, transport), telemetry)
+        app = create_app(proxy, admin_port=addresses[1].port if process.admin_listen else None)
+        connections = Connections(app, patience)
+        # uvicorn's own Server would answer SIGTERM by closing the listener and cutting streams unannounced.
+        for listener in sockets:
+            server = await asyncio.get_running_loop().create_server(connections.accept, sock=listener, backlog=BACKLOG)
+            stack.callback(server.close)
+        stack.callback(asyncio.create_task(connections.sweep()).cancel)
+        gateway = RunningGateway(proxy, addresses[0], addresses[-1], asyncio.Event())
+        try:
+            yield gateway
+        finally:
+            await _drain(gateway, connections)
+
+
+async def _drain(gateway: RunningGateway, connections: Connections) -> None:
+    proxy, process = gateway.proxy, gateway.proxy.config.process
+
+    def is_quiet() -> bool:
+        return not proxy.running and not connections.have_unsent_bytes()
+
+    proxy.is_ready = False
+    connections.stop_keeping_alive()
+    await _wait_until(gateway.hurry.is_set, process.drain_delay)
+    proxy.accepts_requests = False
+    await _wait_until(lambda: gateway.hurry.is_set() or is_quiet(), process.drain_timeout)
+    proxy.end_running_requests()
+    await _wait_until(is_quiet, _FAREWELL_SECONDS)
+    await connections.close()
+
+
+async def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + seconds
+    while loop.time() < deadline and not condition():
+        await asyncio.sleep(_POLL_SECONDS)

@@ -1,0 +1,115 @@
+"""A gateway on a real socket, in the test's own event loop or as a process."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from gateway.config.load import load_config
+from gateway.server.process import RunningGateway, running_gateway
+
+
+def variables(settings):
+    """`idle_timeout="1s"` and `routes__spare__model="m"` as GATEWAY_* variables."""
+    return {f"GATEWAY_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def config_of(**settings):
+    return load_config({}, variables(settings), Path(os.devnull))
+
+
+async def eventually(condition, seconds=10):
+    """Waits for a state, not for a time. Returns the condition's value."""
+    async with asyncio.timeout(seconds):
+        while not (value := condition()):
+            await asyncio.sleep(0.005)
+    return value
+
+
+def _request_lines(log):
+    lines = [json.loads(line) for line in log.read_text().splitlines(keepends=True) if line.endswith("\n")]
+    return [line for line in lines if line["event"] == "request"]
+
+
+@dataclass
+class Gateway:
+    running: RunningGateway
+    log: Path
+
+    @property
+    def url(self):
+        return f"http://{self.running.address}"
+
+    @property
+    def admin_url(self):
+        return f"http://{self.running.admin_address}"
+
+    async def log_lines(self, count=1):
+        """The request lines, once there are at least *count*."""
+        await eventually(lambda: len(_request_lines(self.log)) >= count)
+        return _request_lines(self.log)
+
+
+@contextlib.asynccontextmanager
+async def gateway_here(*, environment=None, patience=None, **settings):
+    """On leaving, checks that no request hit a bug and that no buffer is still on the books."""
+    config = config_of(**{"listen": "127.0.0.1:0", "drain_timeout": "0.2s", **settings})
+    with tempfile.NamedTemporaryFile() as log:
+        serving = running_gateway(config, environment or {}, log_descriptor=log.fileno(), patience=patience)
+        async with serving as running:
+            yield Gateway(running, Path(log.name))
+        assert running.proxy.upstreams.buffers.used_bytes == 0
+        assert '"bug":' not in Path(log.name).read_text()
+
+
+def clean_environment():
+    """This process's variables, without any that would configure a gateway."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.upper().startswith(("GATEWAY_", "OTEL_")) and not name.upper().endswith("_PROXY")
+    }
+
+
+@dataclass
+class GatewayProcess:
+    process: subprocess.Popen
+    url: str
+    admin_url: str
+    # Standard output and standard error together.
+    output: Path
+
+    async def stop(self):
+        """Sends SIGTERM and returns the exit status."""
+        self.process.send_signal(signal.SIGTERM)
+        return await asyncio.to_thread(self.process.wait, 40)
+
+
+@contextlib.asynccontextmanager
+async def gateway_process(*, environment=None, **settings):
+    """`gateway serve`, started in an empty directory."""
+    with tempfile.TemporaryDirectory() as directory:
+        output = Path(directory, "output")
+        own = variables({"listen": "127.0.0.1:0", **settings}) | (environment or {})
+        with output.open("wb") as sink:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "gateway", "serve"],
+                env=clean_environment() | own,
+                cwd=directory,
+                stdout=sink,
+                stderr=sink,
+            )
+        try:
+            await eventually(lambda: "listening" in output.read_text() or process.poll() is not None, 30)
+            assert process.poll() is None, output.read_text()
+            started = next(json.loads(line) for line in output.read_text().splitlines() if "listening" in line)
+            yield GatewayProcess(process, started["url"], started["status_page"].removesuffix("/status"), output)
+        finally:
+            process.kill()
+            process.wait()

@@ -106,32 +106,6 @@ class Reader(ABC):
         return Event(b"", ERROR, failure=failure)
 
 
-class Splicer(ABC):
-    """Writes the events of several responses as one message. Continuation alone uses it."""
-
-    length_reason: ClassVar[str]
-    # Whether the client had to send a limit, so that it says nothing about the whole answer.
-    limit_is_per_link: ClassVar[bool]
-
-    def learn(self, events: Sequence[Event]) -> None:  # noqa: B027
-        """Sees every batch of events as it came, the first of which name the message."""
-
-    @staticmethod
-    @abstractmethod
-    def obstacle(body: JsonObject) -> str | None:
-        """Why the request does not ask for a single plain-text answer, if it does not."""
-
-    def start_link(self, body: JsonObject, position: Any) -> None:  # noqa: B027
-        """Adapts the next link's request; *position* is where the client stands."""
-
-    @abstractmethod
-    def text(self, text: str) -> Event: ...
-
-    @abstractmethod
-    def without_text(self, event: Event, usage: dict[str, Any]) -> Event | None:
-        """What is left of an event without its text, reasoning and opening, reporting *usage*."""
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TokenFields:
     """Where a request limits its output."""
@@ -162,7 +136,6 @@ class Dialect:
     reader: Callable[[], Reader] | None = None
     # None where nothing is generated: such a request keeps its model, and has no ceiling.
     token_fields: TokenFields | None = None
-    splicer: type[Splicer] | None = None
     stream_type = b"text/event-stream"
     arrays_stream = False
     cap_status = 400

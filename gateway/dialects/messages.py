@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gateway.dialects.base import Dialect, Reader, Splicer, TokenFields, is_hosted_action
+from gateway.dialects.base import Dialect, Reader, TokenFields, is_hosted_action
 from gateway.dialects.errors import Failure
-from gateway.dialects.events import ACTIVITY, EMPTY, STRUCTURE, TERMINAL, TEXT, Event, Kind, Piece
-from gateway.dialects.framing import SseFramer, encode_event
-from gateway.dialects.jsontext import JsonObject, as_dict, as_dicts, as_int, as_text, dumps, loads_or_none, utf8
+from gateway.dialects.events import ACTIVITY, EMPTY, STRUCTURE, TERMINAL, TEXT, Event, Piece
+from gateway.dialects.framing import encode_event
+from gateway.dialects.jsontext import JsonObject, as_dict, as_dicts, as_int, as_text, dumps
 
 # For each kind of delta that is generated: its field, and the channel that it extends.
 _DELTAS = {
@@ -17,10 +17,10 @@ _DELTAS = {
     "input_json_delta": ("partial_json", "tool"),
     "compaction_delta": ("content", "other"),
 }
-_THINKING = ("thinking", "redacted_thinking")
+THINKING = ("thinking", "redacted_thinking")
 
 
-class _Position(NamedTuple):
+class Position(NamedTuple):
     block: int = -1
     # The type of the block with that index, while it is open.
     open_block: str | None = None
@@ -40,12 +40,12 @@ class _Event(msgspec.Struct, gc=False):
     stop_reason: Any = None
 
 
-def _encode(document: dict[str, Any]) -> bytes:
+def encode_typed(document: dict[str, Any]) -> bytes:
     return encode_event(dumps(document), document["type"])
 
 
 def _stop(index: int) -> bytes:
-    return _encode({"type": "content_block_stop", "index": index})
+    return encode_typed({"type": "content_block_stop", "index": index})
 
 
 def _read_block(block: dict[str, Any], index: object) -> list[Piece]:
@@ -85,7 +85,7 @@ class MessagesReader(Reader):
         return event
 
     def _read_structure(self, raw: bytes, kind: str, value: _Event) -> Event | None:
-        position: _Position = self.position or _Position()
+        position: Position = self.position or Position()
         match kind:
             case "message_start" | "message":
                 message = as_dict(value.message) or {"content": value.content, "usage": value.usage}
@@ -97,14 +97,14 @@ class MessagesReader(Reader):
             case "content_block_start":
                 block = as_dict(value.content_block)
                 block_type = as_text(block.get("type"))
-                self.position = _Position(value.index or 0, block_type, position.any_completed)
+                self.position = Position(value.index or 0, block_type, position.any_completed)
                 self.finish_reason = None
                 pieces = _read_block(block, value.index)
                 if not pieces and block_type in ("text", "thinking", "compaction", "fallback"):
                     return self.event(raw, STRUCTURE)
                 return self.event(raw, TEXT if block_type == "text" else ACTIVITY, pieces)
             case "content_block_stop":
-                self.position = _Position(position.block, None, True)
+                self.position = Position(position.block, None, True)
                 return self.event(raw, STRUCTURE)
             case "message_delta":
                 reported = {field: count for field, count in as_dict(value.usage).items() if count is not None}
@@ -117,77 +117,9 @@ class MessagesReader(Reader):
         return None
 
 
-class MessagesSplicer(Splicer):
-    length_reason = "max_tokens"
-    limit_is_per_link = True
-
-    def __init__(self) -> None:
-        self._position = _Position()
-        # The client's index for each block of the link that is kept. None in the first link.
-        self._indexes: dict[object, int] | None = None
-
-    @staticmethod
-    def obstacle(body: JsonObject) -> str | None:
-        structured = body.has("output_format") or as_dict(body.get("output_config")).get("format")
-        return "structured_output" if structured else None
-
-    def start_link(self, body: JsonObject, position: Any) -> None:
-        self._position, self._indexes = position, {}
-        # A link's reasoning is dropped, and its budget might not fit in what is left of the limit.
-        if "budget_tokens" in as_dict(body.get("thinking")):
-            del body.fields["thinking"]
-
-    def text(self, text: str) -> Event:
-        position = self._position
-        delta = {"type": "text_delta", "text": text}
-        raw = _encode({"type": "content_block_delta", "index": position.block, "delta": delta})
-        return Event(raw, TEXT, len(utf8(text)), [(("text", position.block), text)], position)
-
-    def without_text(self, event: Event, usage: dict[str, Any]) -> Event | None:
-        if self._indexes is None:
-            return event
-        name, payload = SseFramer().fields(event.raw)
-        document = as_dict(loads_or_none(payload or b""))
-        kind = document.setdefault("type", name.decode(errors="replace"))
-        if kind == "message_delta":
-            document["usage"] = usage
-        elif kind in ("content_block_start", "content_block_delta", "content_block_stop"):
-            if not self._renumber(document, event.kind, self._indexes):
-                return None
-        elif kind != "message_stop":
-            return None
-        pieces = [piece for piece in event.pieces if piece[0][0] != "text"]
-        size = event.size if pieces else 0
-        kept = STRUCTURE if event.kind is TEXT else event.kind
-        return Event(_encode(document), kept, size, pieces, self._position, event.finish_reason)
-
-    def _renumber(self, document: dict[str, Any], kind: Kind, indexes: dict[object, int]) -> bool:
-        """Moves a block's event to the client's numbering; returns whether the client gets it."""
-        index = as_int(document.get("index"))
-        if document["type"] == "content_block_start":
-            block = as_dict(document.get("content_block"))
-            block_type = as_text(block.get("type"))
-            if block_type in _THINKING:
-                return False
-            if block_type == "text":
-                block["text"] = ""
-                if not indexes:  # The link's first text goes on in the block that the client has open.
-                    indexes[index] = self._position.block
-                    return False
-            self._position = _Position(self._position.block + 1, block_type, True)
-            indexes[index] = self._position.block
-        elif index not in indexes or kind is TEXT:
-            return False
-        elif document["type"] == "content_block_stop":
-            self._position = _Position(indexes[index], None, True)
-        document["index"] = indexes[index]
-        return True
-
-
 class Messages(Dialect):
     name = "messages"
     reader = MessagesReader
-    splicer = MessagesSplicer
     token_fields = TokenFields(names=("max_tokens",), budget_objects=("thinking",), budget_names=("budget_tokens",))
     # Claude Code answers a 400 with ten more requests, whatever x-should-retry says.
     cap_status = 502
@@ -205,16 +137,18 @@ class Messages(Dialect):
     def is_pinned(self, body: JsonObject) -> bool:
         return body.has("container") or super().is_pinned(body)
 
-    def error_ending(self, failure: Failure, position: _Position | None) -> bytes:
+    def error_ending(self, failure: Failure, position: Position | None) -> bytes:
         # Claude Code sends the request again unless some block has completed, and it would run a
         # half-written tool call if that were the block to complete.
         closing = b""
-        if position and position.open_block in ("text", *_THINKING):
+        if position and position.open_block in ("text", *THINKING):
             closing = _stop(position.block)
         elif position and position.open_block and not position.any_completed:
             spare, empty = position.block + 1, {"type": "text", "text": ""}
-            closing = _encode({"type": "content_block_start", "index": spare, "content_block": empty}) + _stop(spare)
-        return closing + (failure.event or _encode(self.error_document(failure)))
+            closing = encode_typed({"type": "content_block_start", "index": spare, "content_block": empty}) + _stop(
+                spare
+            )
+        return closing + (failure.event or encode_typed(self.error_document(failure)))
 
-    def heartbeat(self, position: _Position | None) -> bytes:
-        return super().heartbeat(position) if position is None else _encode({"type": "ping"})
+    def heartbeat(self, position: Position | None) -> bytes:
+        return super().heartbeat(position) if position is None else encode_typed({"type": "ping"})

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from gateway.dialects.base import Splicer
 from gateway.dialects.errors import Failure
 from gateway.dialects.events import ACTIVITY, STRUCTURE, TERMINAL, TEXT, Event
 from gateway.dialects.jsontext import JsonObject, utf8
+from gateway.dialects.splice.base import Splicer
 from gateway.guards.continuation import TokenAllowance, ask_to_go_on, sum_usage
 from gateway.guards.seam import Seam
 

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from gateway.config.routes import Route
-from gateway.dialects.base import Splicer, TokenFields
+from gateway.dialects.base import TokenFields
 from gateway.dialects.decoder import ResponseDecoder
 from gateway.dialects.errors import Failure
 from gateway.dialects.events import Event
+from gateway.dialects.splice import SPLICERS, Splicer
 from gateway.guards.buffers import Buffer
 from gateway.guards.chain import Chain
 from gateway.guards.continuation import TokenAllowance
@@ -21,7 +22,7 @@ from gateway.relay.upstreams import Upstreams
 
 def with_continuation(attempt: Attempt, call: Call, upstreams: Upstreams) -> Answer:
     """*attempt* itself, unless its answer is of a kind that can be continued."""
-    splicer, fields = call.dialect.splicer, call.dialect.token_fields
+    splicer, fields = SPLICERS.get(call.dialect.name), call.dialect.token_fields
     obstacle: str | None
     if splicer is None or fields is None:
         obstacle = "dialect"

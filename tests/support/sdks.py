@@ -1,0 +1,184 @@
+"""Every way in which the official SDKs ask for an answer, behind one call and on their own default settings."""
+
+import contextlib
+import json
+from dataclasses import dataclass, field
+
+import anthropic
+import openai
+from google import genai
+
+DIALECTS = ("chat", "completions", "responses", "messages", "gemini")
+API_ERRORS = (openai.APIError, anthropic.APIError, genai.errors.APIError)
+API_KEY = "sk-client"
+
+
+@dataclass(frozen=True)
+class Driver:
+    dialect: str
+    # "iterator", "helper" for the accumulating `.stream()`, or "whole" for a call that does not stream.
+    mode: str
+
+    @property
+    def streams(self):
+        return self.mode != "whole"
+
+    def __str__(self):
+        return f"{self.dialect}-{self.mode}"
+
+
+# Legacy Completions has no helper; Gemini's is the chat session, which keeps the history.
+DRIVERS = [
+    Driver(dialect, mode)
+    for dialect in DIALECTS
+    for mode in ("iterator", "helper", "whole")
+    if (dialect, mode) != ("completions", "helper")
+]
+
+
+@dataclass
+class Outcome:
+    """What the application has when the call is over: a helper's text is what it accumulated."""
+
+    text: str = ""
+    tool_arguments: str = ""
+    # The chunks or events of a stream, and the whole answer where the SDK gives one.
+    events: list = field(default_factory=list, repr=False)
+    final: object = field(default=None, repr=False)
+    error: Exception | None = None
+
+    @property
+    def code(self):
+        """The error's code, from wherever its dialect keeps it."""
+        if isinstance(self.error, openai.APIError):
+            return self.error.code
+        if isinstance(self.error, anthropic.APIError):
+            return self.error.body["error"].get("code") or self.error.body["error"]["type"]
+        if isinstance(self.error, genai.errors.APIError):
+            return self.error.details["error"].get("details", [{}])[0].get("reason") or self.error.status
+        return None
+
+
+class Sdks:
+    """The three clients, pointed at *url*. Anything but an SDK's own API error is raised."""
+
+    def __init__(self, url, api_key=API_KEY):
+        self.openai = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=api_key)
+        self.anthropic = anthropic.AsyncAnthropic(base_url=url, api_key=api_key)
+        self.google = genai.Client(api_key=api_key, http_options={"base_url": url}).aio
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        await self.openai.close()
+        await self.anthropic.close()
+        await self.google.aclose()
+
+    async def ask(self, driver, model="m", prompt="Hello", **options):
+        """*options* go to the SDK's method as they are."""
+        outcome = Outcome()
+        try:
+            await getattr(self, f"_{driver.dialect}")(driver.mode, outcome, prompt, {"model": model, **options})
+        except API_ERRORS as error:
+            outcome.error = error
+        return outcome
+
+    async def _chat(self, mode, outcome, prompt, options):
+        api, options = self.openai.chat.completions, {"messages": [{"role": "user", "content": prompt}], **options}
+
+        def add(message):
+            outcome.text += message.content or ""
+            outcome.tool_arguments += "".join(call.function.arguments or "" for call in message.tool_calls or ())
+
+        if mode == "iterator":
+            async for chunk in _noted(await api.create(stream=True, **options), outcome):
+                for choice in chunk.choices:
+                    add(choice.delta)
+            return
+        if mode == "helper":
+            async with api.stream(**options) as stream:
+                async for event in _noted(stream, outcome):
+                    outcome.text = event.snapshot if event.type == "content.delta" else outcome.text
+                outcome.final, outcome.text = await stream.get_final_completion(), ""
+        else:
+            outcome.final = await api.create(**options)
+        add(outcome.final.choices[0].message)
+
+    async def _completions(self, mode, outcome, prompt, options):
+        answer = await self.openai.completions.create(prompt=prompt, stream=mode != "whole", **options)
+        if mode == "whole":
+            outcome.final, outcome.text = answer, answer.choices[0].text
+            return
+        async for chunk in _noted(answer, outcome):
+            outcome.text += "".join(choice.text for choice in chunk.choices)
+
+    async def _responses(self, mode, outcome, prompt, options):
+        api, options = self.openai.responses, {"input": prompt, **options}
+        if mode == "whole":
+            outcome.final = await api.create(**options)
+        else:
+            async with (
+                api.stream(**options) if mode == "helper" else await api.create(stream=True, **options) as stream
+            ):
+                async for event in _noted(stream, outcome):
+                    if event.type == "response.output_text.delta":
+                        outcome.text += event.delta
+                    elif event.type == "response.function_call_arguments.delta":
+                        outcome.tool_arguments += event.delta
+                if mode == "iterator":
+                    return
+                outcome.final = await stream.get_final_response()
+        outcome.text = outcome.final.output_text
+        outcome.tool_arguments = "".join(
+            item.arguments for item in outcome.final.output if item.type == "function_call"
+        )
+
+    async def _messages(self, mode, outcome, prompt, options):
+        api = self.anthropic.messages
+        options = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 4096, **options}
+        if mode == "whole":
+            outcome.final = await api.create(**options)
+        else:
+            async with (
+                api.stream(**options) if mode == "helper" else await api.create(stream=True, **options) as stream
+            ):
+                async for event in _noted(stream, outcome):
+                    if event.type == "content_block_delta":
+                        outcome.text += getattr(event.delta, "text", "")
+                        outcome.tool_arguments += getattr(event.delta, "partial_json", "")
+                if mode == "iterator":
+                    return
+                outcome.final = await stream.get_final_message()
+        blocks = outcome.final.content
+        outcome.text = "".join(block.text for block in blocks if block.type == "text")
+        outcome.tool_arguments = "".join(compact(block.input) for block in blocks if block.type == "tool_use")
+
+    async def _gemini(self, mode, outcome, prompt, options):
+        def add(response):
+            for candidate in response.candidates or ():
+                for part in (candidate.content and candidate.content.parts) or ():
+                    outcome.text += "" if part.thought else part.text or ""
+                    outcome.tool_arguments += compact(part.function_call.args) if part.function_call else ""
+
+        if mode == "whole":
+            outcome.final = await self.google.models.generate_content(contents=prompt, **options)
+            add(outcome.final)
+            return
+        if mode == "helper":
+            stream = await self.google.chats.create(**options).send_message_stream(prompt)
+        else:
+            stream = await self.google.models.generate_content_stream(contents=prompt, **options)
+        async with contextlib.aclosing(stream):
+            async for chunk in _noted(stream, outcome):
+                add(chunk)
+
+
+def compact(value):
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+async def _noted(stream, outcome):
+    async for event in stream:
+        outcome.events.append(event)
+        yield event

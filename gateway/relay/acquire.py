@@ -34,6 +34,7 @@ class Acquire:
             else:
                 outcome = await self._race(attempt)
             if isinstance(outcome, Attempt):
+                outcome.record.chosen = True
                 return outcome
             step = self._plan.after(outcome, self._loop.time(), chance=random.random())
             if step is None:

@@ -41,7 +41,7 @@ class Attempt:
         self._call = call
         self._upstreams = upstreams
         self._loop = asyncio.get_running_loop()
-        self._record = call.record.begin_attempt(route.name, role, self._loop.time())
+        self.record = call.record.begin_attempt(route.name, role, self._loop.time())
         dialect = call.dialect
         self.decoder: ResponseDecoder | PlainDecoder = (
             ResponseDecoder(dialect.reader(), arrays_stream=dialect.arrays_stream) if dialect.reader else PlainDecoder()
@@ -102,12 +102,12 @@ class Attempt:
         if self._slot:
             self._slot.release()
             self._slot = None
-        if self._record.outcome is None:
-            self._record.end(self._loop.time(), self.failure, complete=self.decoder.complete)
-            self._record.longest_silence = self._clocks.longest_silence if self._call.streams else None
+        if self.record.outcome is None:
+            self.record.end(self._loop.time(), self.failure, complete=self.decoder.complete)
+            self.record.longest_silence = self._clocks.longest_silence if self._call.streams else None
             if isinstance(self.decoder, ResponseDecoder):
-                self._record.finish_reason = self.decoder.reader.finish_reason
-                self._record.tokens = self.decoder.reader.tokens()
+                self.record.finish_reason = self.decoder.reader.finish_reason
+                self.record.tokens = self.decoder.reader.tokens()
         if self._response:
             response, self._response = self._response, None
             await response.stream.aclose()  # type: ignore[union-attr]
@@ -117,7 +117,7 @@ class Attempt:
         if slot := self._upstreams.slots.get(self.route.name):
             await slot.acquire()
             self._slot = slot
-        request = self._call.for_upstream(self.route, self._record.headers)
+        request = self._call.for_upstream(self.route, self.record.headers)
         self._waiting_since = self._loop.time()
         self._alarm.set(self._check_clocks())
         try:
@@ -132,12 +132,12 @@ class Attempt:
             self._stop_waiting()
         self._clocks.heard(EMPTY, has_content=False)
         self._chunks = aiter(response.stream)  # type: ignore[arg-type]
-        self.status = self._record.status = response.status_code
+        self.status = self.record.status = response.status_code
         is_relayed_unread = self._call.dialect.reader is None and self.status < 400
         self.headers = end_to_end(
             response.headers.raw, without=frozenset() if is_relayed_unread else _DESCRIBE_THE_BODY
         )
-        self._record.note_headers(self.headers)
+        self.record.note_headers(self.headers)
         if is_relayed_unread:
             # A download may take longer than one answer, as long as it moves.
             self._clocks = Deadlines(self.route, streams=True, text_idle_seconds=None)
@@ -155,7 +155,7 @@ class Attempt:
             body = body.replace(key.encode(), b"********")
         failure = read_status_error(self.status, self.headers, body, unix_time=time.time())
         self.failure = failure if self.failure is None else replace(failure, body=None)
-        self._record.end(self._loop.time(), self.failure, complete=False)
+        self.record.end(self._loop.time(), self.failure, complete=False)
 
     async def _hold(self, release_at: float) -> None:
         while not self._ended and self._is_holding():

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ FAULTS = {
     "silent": "Reads the request and never answers",
     "hangup": "Resets the connection before any headers",
     "stall": "Goes silent and keeps the connection open",
+    "pause": "Goes silent for this long, then finishes the answer: `pause=10s`",
     "keepalives": "Sends only keep-alives, for ever",
     "cut": "Ends the response cleanly, with the answer unfinished",
     "reset": "Resets the connection",
@@ -31,6 +33,7 @@ class Behaviour:
     code: str | None = None
     retry_after: float | None = None
     after: int = 3
+    pause: float = 0.0
     period: int = 40
     # When the fault strikes; by default, always.
     times: int | None = None
@@ -46,6 +49,7 @@ class Behaviour:
     limit: float = math.inf
     rps: float = math.inf
     seed: int = 0
+    clock: bool = False
     no_prefill: bool = False
 
 
@@ -53,6 +57,12 @@ def _status(text: str) -> int:
     if not 200 <= (status := values.count(text)) <= 599:
         raise ValueError("use a status from 200 to 599")
     return status
+
+
+def _share(text: str) -> float:
+    if not re.fullmatch(r"0?\.[0-9]+|0|1|1\.0+", text):
+        raise ValueError("use a number from 0 to 1")
+    return float(text)
 
 
 def _up_to(most: int, parse: Callable[[str], float] = values.count) -> Callable[[str], int]:
@@ -70,9 +80,10 @@ OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
     "code": (str, ""),
     "retry_after": (values.duration, "1"),
     "after": (values.count, ""),
+    "pause": (values.duration, "10s"),
     "period": (_up_to(2**16, values.attempts), ""),
     "times": (values.count, "1"),
-    "rate": (float, ""),
+    "rate": (_share, ""),
     "outage": (values.duration, ""),
     "words": (_up_to(10**6), ""),
     "reasoning": (_up_to(10**6), "8"),
@@ -83,6 +94,7 @@ OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
     "limit": (values.count, ""),
     "rps": (values.attempts, ""),
     "seed": (values.count, ""),
+    "clock": (values.boolean, "true"),
     "no_prefill": (values.boolean, "true"),
 }
 
@@ -105,6 +117,7 @@ def parse_behaviour(text: str) -> Behaviour:
             chosen["fault"] = name
         elif name != "healthy" and (has_value or len(entries) > 1):
             raise ValueError(f"{name} is none of: {', '.join({**FAULTS, **OPTIONS})}")
-    if "status" in chosen:
-        chosen.setdefault("fault", "status")
+    for name in FAULTS:
+        if name in chosen:  # A fault that takes a value.
+            chosen.setdefault("fault", name)
     return Behaviour(**chosen)

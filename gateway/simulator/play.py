@@ -5,6 +5,7 @@ import itertools
 import re
 import socket
 import struct
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -113,6 +114,8 @@ class Play:
         await self._write_deltas(deltas[: behaviour.after])
         if fault in _ENDLESS:
             await self._write_deltas(script.endless(behaviour))
+        elif fault == "pause":
+            await asyncio.sleep(behaviour.pause)
         elif fault == "error":
             await self._write([wire.error_event(behaviour.status, behaviour.code)])
         elif fault == "malformed":
@@ -125,8 +128,8 @@ class Play:
 
     async def _send_document(self, document: Document, seconds: float = 0) -> web.StreamResponse:
         behaviour, fault = self._behaviour, self._fault
-        if seconds or behaviour.delay:
-            await asyncio.sleep(seconds + behaviour.delay)
+        if seconds := seconds + behaviour.delay + (behaviour.pause if fault == "pause" else 0):
+            await asyncio.sleep(seconds)
         if fault == "error":
             document = self._wire.error_document(behaviour.status, behaviour.code)
         body = dumps(document)
@@ -158,8 +161,10 @@ class Play:
     async def _write_deltas(self, deltas: Iterable[Delta]) -> None:
         loop, pace = asyncio.get_running_loop(), self._behaviour.pace
         due = loop.time()
-        for count, delta in enumerate(deltas, 1):
-            await self._write(self._wire.delta(*delta))
+        for count, (kind, text) in enumerate(deltas, 1):
+            if self._behaviour.clock and kind == "text":
+                text = f" {time.monotonic():.6f}"
+            await self._write(self._wire.delta(kind, text))
             due += pace
             if pace or count % 256 == 0:
                 await asyncio.sleep(due - loop.time())

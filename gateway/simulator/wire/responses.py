@@ -3,6 +3,8 @@ from typing import Any
 from gateway.simulator.script import TOOL_CALL_ID, TOOL_NAME, Delta
 from gateway.simulator.wire.base import INPUT_TOKENS, BlockWire, Document
 
+_TEXT_EVENTS = {"text": "output_text", "reasoning": "reasoning_summary_text", "tool": "function_call_arguments"}
+
 
 class ResponsesWire(BlockWire):
     _sequence = -1
@@ -37,9 +39,7 @@ class ResponsesWire(BlockWire):
         return [self._part_event(index, kind, f"{name}.{edge}", part=self._part(kind, text))] if name else []
 
     def _text_event(self, index: int, kind: str, step: str, **fields: str) -> list[bytes]:
-        name = {"text": "output_text", "reasoning": "reasoning_summary_text", "tool": "function_call_arguments"}.get(
-            kind
-        )
+        name = _TEXT_EVENTS.get(kind)
         return [self._part_event(index, kind, f"{name}.{step}", **fields)] if name else []
 
     def opening(self) -> list[bytes]:
@@ -61,7 +61,7 @@ class ResponsesWire(BlockWire):
 
     def closing(self, finish: str, tokens: int) -> list[bytes]:
         response = self.document([(kind, "".join(texts)) for kind, texts in self.parts], finish, tokens)
-        return [*self.end_open_block(), self.event(response["status"], response=response), b""]
+        return [*self.end_open_block(), self.event(response["status"], response=response)]
 
     def document(self, parts: list[Delta], finish: str, tokens: int) -> Document:
         usage = {

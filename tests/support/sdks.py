@@ -1,6 +1,7 @@
 """Every way in which the official SDKs ask for an answer, behind one call and on their own default settings."""
 
 import contextlib
+import functools
 import json
 from dataclasses import dataclass, field
 
@@ -63,17 +64,29 @@ class Sdks:
     """The three clients, pointed at *url*. Anything but an SDK's own API error is raised."""
 
     def __init__(self, url, api_key=API_KEY):
-        self.openai = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=api_key)
-        self.anthropic = anthropic.AsyncAnthropic(base_url=url, api_key=api_key)
-        self.google = genai.Client(api_key=api_key, http_options={"base_url": url}).aio
+        self._url, self._api_key = url, api_key
+        self._stack = contextlib.AsyncExitStack()
+
+    # Each is made when it is first used, since a client loads the system's certificates.
+    @functools.cached_property
+    def openai(self):
+        return self._stack.push_async_exit(openai.AsyncOpenAI(base_url=f"{self._url}/v1", api_key=self._api_key))
+
+    @functools.cached_property
+    def anthropic(self):
+        return self._stack.push_async_exit(anthropic.AsyncAnthropic(base_url=self._url, api_key=self._api_key))
+
+    @functools.cached_property
+    def google(self):
+        return self._stack.push_async_exit(
+            genai.Client(api_key=self._api_key, http_options={"base_url": self._url}).aio
+        )
 
     async def __aenter__(self):
         return self
 
     async def __aexit__(self, *_):
-        await self.openai.close()
-        await self.anthropic.close()
-        await self.google.aclose()
+        await self._stack.aclose()
 
     async def ask(self, driver, model="m", prompt="Hello", **options):
         """*options* go to the SDK's method as they are."""

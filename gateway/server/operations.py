@@ -16,6 +16,7 @@ from gateway.guards.failures import Refusal
 from gateway.server.proxy import Proxy
 
 _FEED_SECONDS = 1
+_DRAIN_POLL_SECONDS = 0.1
 _PAGE_POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; "
     "img-src data:; frame-ancestors 'none'"
@@ -31,13 +32,11 @@ def operations_app(proxy: Proxy) -> FastAPI:
         return bool(route.fallbacks) and proxy.upstreams.health[route.name].breaker.is_open
 
     def watch(route: Route) -> None:
-        telemetry.metrics.watch(
-            "breaker_open", "1 while the route is skipped", lambda: is_skipped(route), route=route.name
-        )
+        telemetry.metrics.watch("breaker_open", lambda: is_skipped(route), route=route.name)
 
     for route in routes.values():
         watch(route)
-    telemetry.metrics.watch("buffered_bytes", "Bodies and events in memory", lambda: proxy.upstreams.buffers.used_bytes)
+    telemetry.metrics.watch("buffered_bytes", lambda: proxy.upstreams.buffers.used_bytes)
 
     async def may_see_status(request: Request) -> None:
         access, headers = proxy.access, request.scope["headers"]
@@ -62,7 +61,9 @@ def operations_app(proxy: Proxy) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(telemetry.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        # A hundred busy routes make some 15,000 lines, for which no stream should wait.
+        text = await asyncio.to_thread(generate_latest, telemetry.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/status", dependencies=[Depends(may_see_status)])
     async def status() -> Response:
@@ -70,14 +71,27 @@ def operations_app(proxy: Proxy) -> FastAPI:
         return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
     @app.get("/status/feed", dependencies=[Depends(may_see_status)])
-    async def feed() -> Response:
+    async def feed(request: Request) -> Response:
         async def snapshots() -> AsyncIterator[str]:
-            while proxy.is_ready:
-                skipped = {name for name, route in routes.items() if is_skipped(route)}
-                yield dumps(telemetry.status.snapshot(telemetry.in_flight, skipped)).decode()
+            board, seen = telemetry.status, 0
+            while True:
+                snapshot = board.snapshot(
+                    request.query_params.get("route", ""),
+                    incidents_seen=seen,
+                    in_flight=telemetry.in_flight,
+                    open_breakers={name for name, route in routes.items() if is_skipped(route)},
+                )
+                seen = board.incident_count
+                yield dumps(snapshot).decode()
                 await asyncio.sleep(_FEED_SECONDS)
 
-        return EventSourceResponse(snapshots(), sep="\n")
+        async def cut_when_draining() -> None:
+            while proxy.is_ready:
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+            # Draining waits for unsent bytes, which the browser of a sleeping laptop would never take.
+            request.scope["connection"].transport.abort()
+
+        return EventSourceResponse(snapshots(), sep="\n", data_sender_callable=cut_when_draining)
 
     return app
 

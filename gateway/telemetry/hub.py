@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from gateway.config.load import Config
-from gateway.config.settings import SettingsError
 from gateway.telemetry.log import Log
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.record import Record
@@ -23,15 +22,15 @@ class Telemetry:
         self.log = Log(log_descriptor, log_format=process.log_format, level=process.log_level)
         self.metrics = Metrics()
         self.status = StatusBoard(config.routes.by_name)
-        self.in_flight: Counter[str | None] = Counter()
+        self.in_flight: Counter[str] = Counter()
         self._traces = self._start_traces(environment)
-        self.metrics.watch("log_lines_dropped", "While the log's reader stalled", lambda: self.log.writer.dropped_lines)
+        self.metrics.watch("log_lines_dropped", lambda: self.log.writer.dropped_lines)
         for name in config.routes.by_name:
             self._watch_route(name)
 
     def _watch_route(self, name: str) -> None:
         self.metrics.add_route(name)
-        self.metrics.watch("requests_in_flight", "Requests being served", lambda: self.in_flight[name], route=name)
+        self.metrics.watch("requests_in_flight", lambda: self.in_flight[name], route=name)
 
     def _start_traces(self, environment: Mapping[str, str]) -> "Traces | None":
         def setting(name: str) -> str:
@@ -53,8 +52,10 @@ class Telemetry:
             return None
         try:
             return Traces()
-        except ValueError as error:
-            raise SettingsError(f"OTEL_* variables: {error}") from None
+        except ValueError:
+            # Its message could quote the collector's credential.
+            self.log.logger.warning("traces_off", fix="correct the OTEL_* variable that has a bad value")
+            return None
 
     def begin(self, record: Record, headers: dict[bytes, bytes]) -> None:
         record.note_client_ids(headers)

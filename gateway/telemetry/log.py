@@ -1,9 +1,9 @@
 """One line per request, as JSON or as text."""
 
-import contextlib
 import logging
 import os
 import re
+import select
 import threading
 from collections import deque
 from datetime import UTC, datetime
@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import structlog
 
-from gateway.telemetry.record import CLIENT_LEFT, AttemptRecord, Record, clipped
+from gateway.telemetry.record import CLIENT_LEFT, AttemptRecord, Record, clipped, upstream_code_of
 from gateway.telemetry.summary import Summary
 
 _LEVELS = {"debug": 10, "info": 20, "warning": 30, "warn": 30, "error": 40, "off": 50}
@@ -45,10 +45,18 @@ class LineWriter:
 
     def _run(self) -> None:
         while not self._closing.wait(_FLUSH_SECONDS) or self._lines:
-            batch = memoryview(b"".join([self._lines.popleft() for _ in range(len(self._lines))]))
-            with contextlib.suppress(OSError):
-                while batch:
-                    batch = batch[os.write(self._descriptor, batch) :]
+            self._write(memoryview(b"".join([self._lines.popleft() for _ in range(len(self._lines))])))
+
+    def _write(self, batch: memoryview) -> None:
+        while batch:
+            try:
+                batch = batch[os.write(self._descriptor, batch) :]
+            except BlockingIOError:
+                # Any process that shares the pipe or the terminal can make it non-blocking.
+                select.select([], [self._descriptor], [])
+            except OSError:
+                self.dropped_lines += bytes(batch).count(b"\n")
+                return
 
 
 def _as_json(_: object, level: str, fields: Any) -> bytes:
@@ -60,6 +68,8 @@ def _as_text(_: object, level: str, fields: Any) -> bytes:
     for name, value in fields.items():
         if name == "attempts":
             value = ",".join(f"{attempt['route']}:{attempt['outcome']}" for attempt in value)
+        elif name == "skipped":
+            value = ", ".join(f"{what}: {why}" for what, why in value.items())
         # Quoting keeps a client's newline or terminal escape from forging a line.
         is_bare = not isinstance(value, str) or _BARE_WORD.fullmatch(value)
         words.append(f"{name}={value if is_bare else ascii(value)}")
@@ -121,8 +131,8 @@ class Log:
             "content_bytes": record.content_bytes,
             "input_tokens": summary.input_tokens,
             "output_tokens": summary.output_tokens,
-            # An upstream's message may quote the prompt or the key; the gateway's own never do.
-            "detail": failure.message if failure and not failure.from_upstream else None,
+            "upstream_code": upstream_code_of(failure),
+            "detail": summary.detail,
             "bug": record.bug,
         }
         is_ordinary = failure is None or failure is CLIENT_LEFT
@@ -140,5 +150,7 @@ def _describe(attempt: AttemptRecord) -> dict[str, object]:
         described["status"] = attempt.status
     if attempt.upstream_code:
         described["code"] = attempt.upstream_code
+    if attempt.upstream_id:
+        described["upstream_id"] = attempt.upstream_id
     described["ms"] = _milliseconds(attempt.ended_at - attempt.started_at)
     return described

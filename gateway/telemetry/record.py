@@ -19,7 +19,7 @@ _CLIENT_ID_HEADERS = {
 _UPSTREAM_ID_HEADERS = frozenset(
     {b"x-request-id", b"request-id", b"apim-request-id", b"x-amzn-requestid", b"x-generation-id"}
 )
-_IDENTIFIER = re.compile(r"[\w.-]{1,64}")
+_IDENTIFIER = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 
 def outcome_of(failure: Failure) -> str:
@@ -29,8 +29,17 @@ def outcome_of(failure: Failure) -> str:
     return "upstream_429" if failure.status == 429 else f"upstream_{failure.status // 100}xx"
 
 
+def upstream_code_of(failure: Failure | None) -> str | None:
+    if failure is None or not failure.from_upstream or failure.code == "upstream_error":
+        return None
+    # Anything but an identifier could be a message, and a message could quote the prompt.
+    return failure.code if _IDENTIFIER.fullmatch(failure.code) else None
+
+
 def clipped(text: str) -> str:
-    return text[:_MAX_FIELD_CHARACTERS].encode(errors="replace").decode()
+    """Short, and with no character that a terminal or a log collector would act on."""
+    text = text[:_MAX_FIELD_CHARACTERS]
+    return text if text.isprintable() else text.encode("unicode_escape").decode()[:_MAX_FIELD_CHARACTERS]
 
 
 @dataclass(slots=True)
@@ -40,6 +49,8 @@ class AttemptRecord:
     role: str
     started_at: float
     ended_at: float = 0.0
+    # Whether Acquire handed this attempt on, rather than dropping it for another or failing.
+    chosen: bool = False
     status: int | None = None
     outcome: str | None = None
     upstream_code: str | None = None
@@ -59,14 +70,7 @@ class AttemptRecord:
     def end(self, now: float, failure: Failure | None, *, complete: bool) -> None:
         self.ended_at = now
         self.outcome = outcome_of(failure) if failure else "ok" if complete else "cancelled"
-        # Anything but an identifier could be a message, and a message could quote the prompt.
-        if (
-            failure
-            and failure.from_upstream
-            and failure.code != "upstream_error"
-            and _IDENTIFIER.fullmatch(failure.code)
-        ):
-            self.upstream_code = failure.code
+        self.upstream_code = upstream_code_of(failure)
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """What the log, the metrics, the traces and the status page all derive from a finished record."""
 
-from gateway.telemetry.record import CLIENT_LEFT, Record, clipped, outcome_of
+from gateway.telemetry.record import CLIENT_LEFT, AttemptRecord, Record, clipped, outcome_of
 
 GUARDS = (
     "connect_timeout",
@@ -12,10 +12,14 @@ GUARDS = (
     "response_too_large",
     "runaway_repetition",
 )
+RESCUES = ("retry", "fallback", "hedge", "continuation")
+# The reasons for giving up a continuation after which the client gets the ending of the link before.
+_LAST_LINK_DROPPED = ("no_overlap", "link_failed")
 
 
 class Summary:
     __slots__ = (
+        "detail",
         "duration",
         "ended_by",
         "finish_reason",
@@ -25,6 +29,7 @@ class Summary:
         "outcome",
         "output_tokens",
         "rescued_by",
+        "silences",
         "trips",
         "upstream_id",
     )
@@ -38,35 +43,54 @@ class Summary:
             self.ended_by = "upstream"
         else:
             self.ended_by = self.outcome if self.outcome in GUARDS else "gateway"
+        # An upstream's message may quote the prompt or the key; the gateway's own never do.
+        self.detail = failure.message if failure and not failure.from_upstream else None
         self.duration = record.ended_at - record.started_at
         self.first_content = None if record.first_content_at is None else record.first_content_at - record.started_at
         self.longest_silence: float | None = None
-        self.finish_reason: str | None = None
-        self.upstream_id: str | None = None
         self.input_tokens: int | None = None
         self.output_tokens: int | None = None
         # Each guard that fired, with its route, including those that a further attempt made good.
         self.trips: list[tuple[str, str]] = []
-        # How a request that succeeded was saved: retry, fallback, hedge or continuation.
-        self.rescued_by = "continuation" if record.continuations and not failure else None
+        # Each streaming attempt's longest silence, as the limits apply to attempts.
+        self.silences: list[tuple[AttemptRecord, float]] = []
+        chosen = [attempt for attempt in record.attempts if attempt.chosen]
         for attempt in record.attempts:
             if attempt.outcome in GUARDS:
                 self.trips.append((attempt.route, attempt.outcome))
-            if attempt.outcome == "cancelled" and not failure:
-                continue  # The loser of a hedge, or a link that was of no use.
-            self.upstream_id = attempt.upstream_id or self.upstream_id
-            if attempt.longest_silence is not None:
+            lost_a_race = chosen and not attempt.chosen and attempt.outcome in ("cancelled", "ok")
+            if attempt.longest_silence is not None and not lost_a_race:
+                self.silences.append((attempt, attempt.longest_silence))
                 self.longest_silence = max(self.longest_silence or 0.0, attempt.longest_silence)
-            if attempt.outcome == "ok" and not failure and not self.rescued_by:
-                self.rescued_by = attempt.role if attempt.role in ("retry", "fallback", "hedge") else None
-            if attempt.outcome == "ok" or failure or record.continuations:
+            if attempt.chosen:
                 self._add_usage(*attempt.tokens)
-                self.finish_reason = attempt.finish_reason and clipped(attempt.finish_reason)
         if self.outcome in GUARDS and not any(guard == self.outcome for _, guard in self.trips):
             self.trips.append((record.final_route or "", self.outcome))
+        self.rescued_by = _rescue(record, chosen[0]) if chosen and not failure else None
+        last = _last_word(record, chosen)
+        self.upstream_id = last.upstream_id if last else None
+        self.finish_reason = clipped(last.finish_reason) if last and last.finish_reason else None
 
     def _add_usage(self, read: int | None, written: int | None) -> None:
         if read is not None:
             self.input_tokens = (self.input_tokens or 0) + read
         if written is not None:
             self.output_tokens = (self.output_tokens or 0) + written
+
+
+def _rescue(record: Record, opener: AttemptRecord) -> str | None:
+    """The furthest step that a successful request needed. *opener* began its answer."""
+    if record.continuations:
+        return "continuation"
+    if opener.role == "retry" and opener.route != record.route:
+        return "fallback"
+    return opener.role if opener.role in RESCUES else None
+
+
+def _last_word(record: Record, chosen: list[AttemptRecord]) -> AttemptRecord | None:
+    """The attempt whose ending the client got."""
+    if not chosen:
+        return record.attempts[-1] if record.attempts else None
+    if not record.continuations:
+        return chosen[0]
+    return chosen[-2] if record.skipped.get("continuation") in _LAST_LINK_DROPPED else chosen[-1]

@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, replace
-from email.utils import parsedate_to_datetime
+from email.utils import mktime_tz, parsedate_tz
 
 from gateway.config.routes import Route
 from gateway.config.settings import DEFAULT_BACKOFF_MAX_SECONDS, DEFAULT_BACKOFF_SECONDS
@@ -17,19 +17,22 @@ _BUDGET_SECONDS = 10
 _BUDGET_RESERVE = 100
 
 
-def read_status_error(status: int, headers: Headers, body: bytes, *, unix_time: float) -> Failure:
+def read_status_error(status: int, body: bytes) -> Failure:
     """Classes a response whose status line is not a success."""
-    failure = read_error(loads_or_none(body), status=status)
+    return replace(read_error(loads_or_none(body), status=status), never_started=status in (429, 503, 529), body=body)
+
+
+def with_advice(failure: Failure, headers: Headers, *, unix_time: float) -> Failure:
+    """An upstream's failure, with its response's headers and what they say about trying again."""
     advice = dict(headers)
+    # An upstream speaks only for itself: a fallback may still serve.
     forbidden = failure.may_pass and advice.get(b"x-should-retry", b"").lower() == b"false"
     delay = _advised_delay(advice, unix_time)
     return replace(
         failure,
-        nature=Nature.FINAL if forbidden else failure.nature,
-        never_started=status in (429, 503, 529),
+        nature=Nature.ROUTE_BOUND if forbidden else failure.nature,
         delay_seconds=failure.delay_seconds if delay is None else delay,
         headers=headers,
-        body=body,
     )
 
 
@@ -39,7 +42,7 @@ def _advised_delay(headers: dict[bytes, bytes], unix_time: float) -> float | Non
         if text.replace(".", "", 1).isdecimal():
             return float(text) * unit
     try:
-        return max(0.0, parsedate_to_datetime(text).timestamp() - unix_time)
+        return max(0.0, mktime_tz(date) - unix_time) if (date := parsedate_tz(text)) else None
     except (ValueError, OverflowError):
         return None
 

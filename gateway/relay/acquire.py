@@ -38,6 +38,8 @@ class Acquire:
                 return outcome
             step = self._plan.after(outcome, self._loop.time(), chance=random.random())
             if step is None:
+                if self._has_hedged and not self._call.is_link:
+                    self._call.record.served_by = route.name  # The error is not always the latest attempt's.
                 return outcome
             route, role = step.route, "retry" if step.route is route else "fallback"
             await asyncio.sleep(step.delay_seconds)

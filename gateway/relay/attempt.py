@@ -16,7 +16,7 @@ from gateway.guards.buffers import Buffer
 from gateway.guards.credentials import end_to_end
 from gateway.guards.deadlines import Deadlines
 from gateway.guards.failures import Refusal, own_failure, timed_out
-from gateway.guards.retry import read_status_error
+from gateway.guards.retry import read_status_error, with_advice
 from gateway.relay.call import Call, Upload
 from gateway.relay.timing import RESOLUTION_SECONDS, Alarm
 from gateway.relay.transport import Misconfigured
@@ -24,6 +24,8 @@ from gateway.relay.upstreams import Upstreams
 
 # Closing at the terminal event would cost the connection: the body's end usually comes a moment later.
 _LINGER_SECONDS = 0.25
+# An error's body is written before its status is sent. Waiting out a model's clocks for it would cost the retry.
+_ERROR_BODY_SECONDS = 5.0
 # Rather more than an event's object and list entry take, so that a flood of tiny ones is bounded too.
 _HELD_EVENT_OVERHEAD_BYTES = 256
 _DESCRIBE_THE_BODY = frozenset({b"content-length", b"content-encoding"})
@@ -50,8 +52,9 @@ class Attempt:
         self._clocks = Deadlines(route, streams=call.streams, text_idle_seconds=text_idle_seconds)
         self._alarm: Alarm[Failure] = Alarm(self._loop, self._check_clocks)
         self._waiting_since: float | None = None
-        self._release_at = self._linger_until = OFF
-        self._uploaded_bytes = 0
+        self._release_at = OFF
+        # Set once the outcome is known, and only a remainder is awaited.
+        self._give_up_at = OFF
         self._slot: asyncio.Semaphore | None = None
         self._response: httpx.Response | None = None
         self._chunks: AsyncIterator[bytes]
@@ -122,11 +125,8 @@ class Attempt:
         self._alarm.set(self._check_clocks())
         try:
             self._response = response = await self._upstreams.transport.handle_async_request(request)
-        except httpx.RequestError as error:
-            self.failure = self._describe(error)
-            return
-        except asyncio.CancelledError as cancellation:
-            self.failure = self._alarm.claim(cancellation)
+        except (httpx.RequestError, asyncio.CancelledError) as error:
+            self.failure = self._explain(error)
             return
         finally:
             self._stop_waiting()
@@ -148,12 +148,13 @@ class Attempt:
 
     async def _read_error_body(self) -> None:
         self.decoder, self._collects = PlainDecoder(), True
+        self._give_up_after(_ERROR_BODY_SECONDS)
         await self._hold(OFF)
         # The status line has said what went wrong, even if the body then breaks off.
         body = b"".join(event.raw for event in self._held)
         if (key := self.route.held_key) and len(key) >= 8:
             body = body.replace(key.encode(), b"********")
-        failure = read_status_error(self.status, self.headers, body, unix_time=time.time())
+        failure = with_advice(read_status_error(self.status, body), self.headers, unix_time=time.time())
         self.failure = failure if self.failure is None else replace(failure, body=None)
         self.record.end(self._loop.time(), self.failure, complete=False)
 
@@ -182,11 +183,9 @@ class Attempt:
             chunk = await anext(self._chunks)
         except StopAsyncIteration:
             return await self._end(None)
-        except httpx.RequestError as error:
-            return await self._end(self._describe(error))
-        except asyncio.CancelledError as cancellation:
+        except (httpx.RequestError, asyncio.CancelledError) as error:
             self._stop_waiting()
-            reason = self._alarm.claim(cancellation)
+            reason = self._explain(error)
             return [] if reason is _RELEASE else await self._end(reason)
         self._waiting_since = None
         self._clocks.waited(self._loop.time() - since)
@@ -203,17 +202,23 @@ class Attempt:
                 return events
         if decoder.failure:
             return events + await self._end(None)
-        if decoder.complete and self._linger_until == OFF:
-            self._linger_until = self._loop.time() + _LINGER_SECONDS
-            self._alarm.set(_LINGER_SECONDS)
+        if decoder.complete:
+            if self._give_up_at == OFF:
+                self._give_up_after(_LINGER_SECONDS)
+            elif since >= self._give_up_at:  # The alarm only ends a wait, and a flood causes none.
+                return events + await self._end(None)
         return events
+
+    def _give_up_after(self, seconds: float) -> None:
+        self._give_up_at = self._loop.time() + seconds
+        self._alarm.set(self._check_clocks())
 
     async def _end(self, interruption: Failure | None) -> list[Event]:
         self._stop_waiting()
         decoder = self.decoder
         events = [] if decoder.failure else decoder.finish(cleanly=interruption is None)
         if decoder.failure:
-            self.failure = replace(decoder.failure, headers=self.headers)
+            self.failure = with_advice(decoder.failure, self.headers, unix_time=time.time())
         elif not decoder.complete:
             unfinished = own_failure("upstream_interrupted", "the upstream ended its response before it was finished")
             self.failure = interruption or unfinished
@@ -227,15 +232,14 @@ class Attempt:
 
     def _check_clocks(self) -> float:
         now = self._loop.time()
-        upload = self._call.content
-        if isinstance(upload, Upload) and not self.status and upload.sent_bytes != self._uploaded_bytes:
-            # Waiting for an answer starts when the upload ends.
-            self._uploaded_bytes, self._waiting_since = upload.sent_bytes, now
         left, code, limit = self._clocks.next_expiry()
-        early = min(self._release_at, self._linger_until) - now
+        early = min(self._release_at, self._give_up_at) - now
         if self._waiting_since is None:
             # The client is being waited for. Whatever is due has to wait for the next read.
             return max(min(left, early, self._clocks.shortest_limit), 0.05)
+        if isinstance(upload := self._call.content, Upload) and upload.sent_at:
+            # Waiting for an answer starts when the upload ends.
+            self._waiting_since = max(self._waiting_since, upload.sent_at)
         left -= now - self._waiting_since
         if min(left, early) >= RESOLUTION_SECONDS:
             return min(left, early, self._clocks.shortest_limit)
@@ -243,7 +247,12 @@ class Attempt:
         self._alarm.interrupt(_RELEASE if is_release else timed_out(code, limit, self.route))
         return min(left, self._clocks.shortest_limit) if is_release else OFF
 
-    def _describe(self, error: httpx.RequestError) -> Failure:
+    def _explain(self, error: httpx.RequestError | asyncio.CancelledError) -> Failure:
+        """Why a wait for the upstream broke off. Raises if it was cancelled from further out."""
+        task = asyncio.current_task(self._loop)
+        # A library may answer a cancellation with an error of its own.
+        if isinstance(error, asyncio.CancelledError) or (task and task.cancelling()):
+            return self._alarm.claim()
         if isinstance(error, httpx.ConnectTimeout):
             return timed_out("connect_timeout", self.route.connect_timeout, self.route)
         if isinstance(error, httpx.ConnectError):

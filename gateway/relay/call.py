@@ -1,5 +1,6 @@
 """A client's request, as the layers share it, and the upstream request that it becomes on a route."""
 
+import asyncio
 import functools
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -26,13 +27,15 @@ class Upload(httpx.AsyncByteStream):
         self._start = start
         self._rest = rest
         self.length = length
-        self.sent_bytes = 0
+        # When the upstream last took a piece.
+        self.sent_at: float | None = None
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        self.sent_bytes += len(self._start)
+        loop = asyncio.get_running_loop()
+        self.sent_at = loop.time()
         yield self._start
         async for chunk in self._rest:
-            self.sent_bytes += len(chunk)
+            self.sent_at = loop.time()
             yield chunk
 
 
@@ -59,7 +62,7 @@ class Call:
 
     def can_be_sent_again(self, *, never_started: bool) -> bool:
         if isinstance(self.content, Upload):
-            return never_started and not self.content.sent_bytes
+            return never_started and self.content.sent_at is None
         if self.dialect.reader is None:
             return never_started or self.method in ("GET", "HEAD")
         return never_started or not self.dialect.has_side_effects(self.body)

@@ -68,8 +68,8 @@ class Delivery:
                 failure = await self._relay(answer := outcome)
         except Refusal as refusal:
             failure = refusal.failure
-        except asyncio.CancelledError as cancellation:
-            failure = self._alarm.claim(cancellation)
+        except asyncio.CancelledError:
+            failure = self._alarm.claim()
         except Exception as error:
             self._record.note_bug(error)
             failure = own_failure("internal_error", "the gateway failed; its log says where")
@@ -78,8 +78,7 @@ class Delivery:
             self._buffer.resize(0)
             if answer:
                 await answer.close()
-            if self._heartbeat:
-                self._heartbeat.cancel()
+            await self._withdraw_heartbeat()
         self._record.failure = failure
         if failure is None:
             await self._send({"type": "http.response.body"})
@@ -91,9 +90,10 @@ class Delivery:
         cap = ByteCap(self._route or route)
         cap.tighten(route)
         self._record.served_by = route.name
+        events = await answer.read()
+        await self._withdraw_heartbeat()
         if answer.is_whole and self._has_started:
             return own_failure("upstream_interrupted", "the upstream answered with one document, not a stream")
-        events = await answer.read()
         admitted = cap.admit(events)
         if cap.breach and (answer.is_whole or not any(event.kind >= ACTIVITY for event in admitted)):
             return cap.breach
@@ -112,6 +112,9 @@ class Delivery:
             if answer.route is not route:
                 cap.tighten(route := answer.route)
             admitted = cap.admit(events)
+        if answer.failure and self._route:
+            for name in set(self._route.fallbacks).difference(attempt.route for attempt in self._record.attempts):
+                self._record.skipped.setdefault(f"fallback {name}", "already_sent")
         return answer.failure
 
     async def _write(self, events: list[Event]) -> None:
@@ -131,6 +134,7 @@ class Delivery:
 
     async def _write_in_pieces(self, data: bytes) -> None:
         self._buffer.resize(len(data))
+        await self._withdraw_heartbeat()
         at_boundary, self._takes_error_event = self._takes_error_event, False
         for start in range(0, len(data), _WRITE_BYTES):
             piece = data[start : start + _WRITE_BYTES]
@@ -194,6 +198,11 @@ class Delivery:
                 self._heartbeat = self._loop.create_task(self._beat())
             silent = 0.0
         return min(left, self._heartbeat_seconds - silent)
+
+    async def _withdraw_heartbeat(self) -> None:
+        """One that is still waiting for the client must not land among the headers, or inside an event."""
+        while self._heartbeat and self._heartbeat.cancel():
+            await asyncio.wait([self._heartbeat])
 
     async def _beat(self) -> None:
         if self._silent_since is None or self._loop.time() - self._silent_since < self._heartbeat_seconds / 2:

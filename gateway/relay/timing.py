@@ -47,11 +47,11 @@ class Alarm(Generic[_Reason]):
             self._reason = reason
             self.task.cancel()
 
-    def claim(self, cancellation: asyncio.CancelledError) -> _Reason:
+    def claim(self) -> _Reason:
         """The reason behind a cancellation that is this alarm's alone; any other goes on."""
         reason, self._reason = self._reason, None
         if reason is None or self.task is None or self.task.uncancel() > 0:
-            raise cancellation
+            raise asyncio.CancelledError
         return reason
 
     def stop(self) -> None:

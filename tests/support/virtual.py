@@ -122,7 +122,7 @@ def _render(step, wire):
         case ("opening", _) if is_gemini:
             return wire.frame(json.dumps(wire.document([], "", 0)).encode())
         case ("tool", _) if is_gemini:
-            return wire.frame(json.dumps(wire.document([step], "", 0)).encode())
+            return wire.frame(json.dumps(wire.document([("tool", json.dumps({"part": step.value}))], "", 0)).encode())
         case ("opening", _):
             return b"".join(wire.opening())
         case ("ending" | "finish_reason" as name, _):
@@ -317,8 +317,19 @@ class VirtualGateway:
         return respond
 
     async def call(
-        self, api="chat", *, stream=True, fields=(), headers=(), path=None, method="POST", pauses=(), leaves_at=None
+        self,
+        api="chat",
+        *,
+        stream=True,
+        fields=(),
+        headers=(),
+        path=None,
+        method="POST",
+        pauses=(),
+        leaves_at=None,
+        upload_seconds=0,
     ):
+        """With *upload_seconds*, the body is too large to keep, and comes evenly over that time."""
         usual_path, body = request_for(api, stream=stream, **dict(fields))
         path, _, query = (path or usual_path).partition("?")
         content = json.dumps(body).encode() if method == "POST" else b""
@@ -327,7 +338,14 @@ class VirtualGateway:
         scope = {"type": "http", "method": method, "path": path, "raw_path": path.encode(), "connection": run}
         scope |= {"query_string": query.encode(), "headers": [(n.encode(), v.encode()) for n, v in headers.items()]}
 
+        parts_left = 11
+
         async def receive():
+            nonlocal parts_left
+            if upload_seconds:
+                await asyncio.sleep(upload_seconds / 10 if parts_left <= 10 else 0)
+                parts_left -= 1
+                return {"type": "http.request", "body": bytes(2**19), "more_body": parts_left > 0}
             return {"type": "http.request", "body": content, "more_body": False}
 
         async def serve():
@@ -367,7 +385,7 @@ async def virtual_gateway(*scripts, routes=(), **settings):
     assert upstreams.buffers.used_bytes == 0
 
 
-_CALL_OPTIONS = ("api", "stream", "fields", "headers", "path", "method", "pauses", "leaves_at")
+_CALL_OPTIONS = ("api", "stream", "fields", "headers", "path", "method", "pauses", "leaves_at", "upload_seconds")
 
 
 @in_virtual_time

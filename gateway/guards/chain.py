@@ -1,5 +1,6 @@
 """The links of one continued answer, as the single message that the client sees."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from gateway.dialects.errors import Failure
@@ -13,143 +14,152 @@ from gateway.guards.seam import Seam
 _MAX_ENDING_EVENTS = 64
 
 
-class Chain:
-    """The first link passes as it is, except for an ending that a further link may replace."""
+@dataclass(slots=True)
+class _Link:
+    # The first has none.
+    seam: Seam | None = None
+    finish_reason: str | None = None
+    content_bytes: int = 0
+    deltas: int = 0
 
-    def __init__(self, splicer: Splicer, allowance: TokenAllowance, *, causes: tuple[str, ...]) -> None:
-        self.answer = bytearray()
-        # What the client gets if no further link is joined: the events after the latest text, then the failure.
+
+class Chain:
+    """The first link passes as it is. Nothing of a further one does until its seam is found."""
+
+    def __init__(
+        self, splicer: Splicer, allowance: TokenAllowance, *, causes: tuple[str, ...], cap_bytes: float
+    ) -> None:
+        # What the client gets if no further link is joined: the events held back, then the failure.
         self.ending: list[Event] = []
         self.failure: Failure | None = None
-        # What left the answer unfinished, if CONTINUE_ON lists it, and what stands in the way of going on.
+        # What left the answer unfinished, if CONTINUE_ON lists it.
         self.cause: str | None = None
-        self.obstacle: str | None = "no_text"
         self.joined_links = 0
         self._splicer = splicer
         self._allowance = allowance
         self._causes = causes
-        self._position: Any = None
+        self._cap_bytes = cap_bytes
+        self._link = _Link()
         self._earlier_usage: dict[str, Any] = {}
-        # Of the current link. The first has no seam.
-        self._seam: Seam | None = None
-        self._undecided: list[Event] = []
-        self._finish_reason: str | None = None
-        self._content_bytes = self._deltas = 0
+        self._obstacle: str | None = None
+        # What the client has, and where it stands.
+        self._text = bytearray()
+        self._position: Any = None
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self._text) + sum(len(event.raw) for event in self.ending)
 
     @property
     def link_is_useless(self) -> bool:
-        return self._seam is not None and self._seam.lost
+        seam = self._link.seam
+        # The cap never sees what is dropped, so it would not stop a link that reasons for ever.
+        return seam is not None and not seam.found and (seam.lost or self._link.content_bytes > self._cap_bytes)
 
-    def take(self, events: list[Event], usage: dict[str, Any]) -> list[Event]:
-        """What the client gets now. *usage* is the current link's."""
-        relayed: list[Event] = []
-        for event in events:
-            self._content_bytes += event.size
-            self._deltas += bool(event.size)
-            self._finish_reason = event.finish_reason or self._finish_reason
-            text = "".join(text for channel, text in event.pieces if channel[0] == "text")
-            if self._seam:
-                rest = self._splicer.without_text(event, sum_usage(self._earlier_usage, usage))
-                self._take_further(text, rest, self._seam, relayed)
-            elif text and event.kind is TEXT and event.finish_reason and self._hit_limit:
-                # The text goes now; the finish reason that came with it has to wait.
-                self._relay(self._splicer.text(text), text, relayed)
-                self._relay(self._splicer.without_text(event, usage), "", relayed)
-            else:
-                self._relay(event, text, relayed)
-        return relayed
+    def obstacle(self) -> str | None:
+        """What stands in the way of a further link."""
+        has_text = bool(self._answer().strip()) and self._splicer.takes_text(self._position)
+        return self._obstacle or (None if has_text else "no_text")
 
-    def end_link(self, failure: Failure | None, usage: dict[str, Any], output_tokens: int | None) -> None:
-        hit_limit = self._finish_reason == self._splicer.length_reason
-        self._allowance.spend(
-            reported=output_tokens, content_bytes=self._content_bytes, deltas=self._deltas, hit_limit=hit_limit
-        )
-        self._earlier_usage = sum_usage(self._earlier_usage, usage)
-        if self._seam is None or self._seam.found:
-            self.failure = failure
-            cause = "length" if hit_limit and not failure else "interruption" if failure and failure.may_pass else None
-            self.cause = cause if cause in self._causes else None
-        elif self._seam.lost:
-            self.obstacle = "no_overlap"
-        elif not (failure.may_pass if failure else hit_limit):
-            self.obstacle = "link_failed"
-        # Otherwise the link was itself cut off within the overlap: nothing has changed, and another may do.
+    def give_up(self, obstacle: str) -> None:
+        self._obstacle, self._text = obstacle, bytearray()
 
     def tokens_left(self, ceiling: float) -> float:
         return self._allowance.left(ceiling)
 
     def start_link(self, body: JsonObject) -> None:
         """Turns a copy of the original request into the next link's."""
-        answer = bytes(self.answer)
+        answer = self._answer()
         ask_to_go_on(body, answer)
         self._splicer.start_link(body, self._position)
-        self._seam, self._undecided, self._finish_reason = Seam(answer), [], None
-        self._content_bytes = self._deltas = 0
+        self._link = _Link(Seam(answer))
 
-    def give_up(self, obstacle: str) -> None:
-        self.obstacle, self.answer = obstacle, bytearray()
+    def take(self, events: list[Event], usage: dict[str, Any]) -> list[Event]:
+        """What the client gets now. *usage* is the current link's."""
+        link, relayed = self._link, []
+        self._splicer.learn(events)
+        for event in events:
+            link.content_bytes += event.size
+            link.deltas += bool(event.size)
+            link.finish_reason = event.finish_reason or link.finish_reason
+            for due in self._splice(event, link.seam, usage) if link.seam else (event,):
+                is_held = self._may_be_replaced(due)
+                self.ending.append(due)
+                if not is_held:
+                    relayed += self._release()
+        return relayed
 
-    @property
-    def _hit_limit(self) -> bool:
-        return self._finish_reason == self._splicer.length_reason and "length" in self._causes
+    def end_link(self, failure: Failure | None, usage: dict[str, Any], output_tokens: int | None) -> None:
+        link = self._link
+        hit_limit = link.finish_reason == self._splicer.length_reason
+        self._allowance.spend(
+            reported=output_tokens, content_bytes=link.content_bytes, deltas=link.deltas, hit_limit=hit_limit
+        )
+        self._earlier_usage = sum_usage(self._earlier_usage, usage)
+        cause = ("interruption" if failure.may_pass else None) if failure else "length" if hit_limit else None
+        if link.seam is None or link.seam.found:
+            self.failure, self.cause = failure, cause if cause in self._causes else None
+        elif self.link_is_useless:
+            self.give_up("no_overlap")
+        elif cause is None:
+            # A model that only echoes the tail has not shown that the answer was whole.
+            self.give_up("link_failed" if failure else "nothing_new")
+        # Otherwise the link was itself cut off within the overlap: nothing has changed, and another may do.
 
-    def _take_further(self, text: str, rest: Event | None, seam: Seam, relayed: list[Event]) -> None:
+    def _answer(self) -> bytes:
+        return bytes(self._text) + utf8(_text_of(*self.ending))
+
+    def _splice(self, event: Event, seam: Seam, usage: dict[str, Any]) -> list[Event]:
+        was_found = seam.found
+        text = seam.feed(_text_of(event))
+        if not seam.found and _obstacle_in(event) == "tool_call":
+            text = seam.finish()
         if not seam.found:
-            if text and self._undecided:  # The link's first block ended within the overlap.
-                seam.lost = True
-            text = seam.feed(text)
-            text_is_over = rest is not None and (rest.finish_reason is not None or rest.kind >= ACTIVITY)
-            if text_is_over and self._finish_reason != self._splicer.length_reason:
-                text += seam.finish()
-            if not seam.found:
-                if rest and rest.kind is STRUCTURE and len(self._undecided) < _MAX_ENDING_EVENTS:
-                    self._undecided.append(rest)
-                return
-            self.ending = []
+            return []
+        if not was_found:
+            # Of the ending that this link replaces, only text that came with the finish reason is due.
+            text, self.ending = _text_of(*self.ending) + text, []
             self.joined_links += 1
-        # A block's start goes before its text, and a finish reason after it.
-        opens_block = rest is not None and rest.kind is STRUCTURE and not self._undecided
-        if opens_block:
-            self._relay(rest, "", relayed)
-        if text:
-            event = self._splicer.text(text)
-            event.position = self._position if self._undecided else event.position
-            self._relay(event, text, relayed)
-        for event in self._undecided:
-            self._relay(event, "", relayed)
-        self._undecided = []
-        if not opens_block:
-            self._relay(rest, "", relayed)
-
-    def _relay(self, event: Event | None, text: str, relayed: list[Event]) -> None:
-        if event is None:
-            return
-        if self.obstacle is None and not text and self._may_be_replaced(event):
-            self.ending.append(event)
-            return
-        if self.obstacle in (None, "no_text"):
-            if self.ending or event.kind or event.finish_reason:
-                self.obstacle = _obstacle_after(event, text)
-            self.answer += utf8(text)
-            self._position = event.position
-        relayed += (*self.ending, event)
-        self.ending = []
+        return self._splicer.rewrite(event, text, sum_usage(self._earlier_usage, usage))
 
     def _may_be_replaced(self, event: Event) -> bool:
-        if event.kind in (ACTIVITY, TEXT) or len(self.ending) >= _MAX_ENDING_EVENTS:
+        """Only an ending at the output limit is held: an interruption leaves none to take back."""
+        if self._obstacle or "length" not in self._causes or len(self.ending) >= _MAX_ENDING_EVENTS:
             return False
-        if self._finish_reason or event.kind is TERMINAL:
-            return self._hit_limit
-        return event.kind is STRUCTURE or bool(self.ending)
+        if event.kind in (ACTIVITY, TEXT):
+            return event.finish_reason == self._splicer.length_reason and _is_only_text(event)
+        if self._link.finish_reason or event.kind is TERMINAL:
+            return self._link.finish_reason == self._splicer.length_reason
+        # A block's end comes before the reason for it, and the text should go on in the same block.
+        if event.kind is STRUCTURE:
+            return bool(self._text) and self._splicer.takes_text(event.position)
+        return bool(self.ending)
+
+    def _release(self) -> list[Event]:
+        events, self.ending = self.ending, []
+        for event in events:
+            if self._obstacle:
+                break
+            self._text += utf8(_text_of(event))
+            self._position = event.position
+            if obstacle := _obstacle_in(event):
+                self.give_up(obstacle)
+        return events
 
 
-def _obstacle_after(event: Event, text: str) -> str | None:
-    """Only `no_text` passes again, with the next text."""
+def _text_of(*events: Event) -> str:
+    return "".join([text for event in events for channel, text in event.pieces if channel[0] == "text"])
+
+
+def _is_only_text(event: Event) -> bool:
+    return {channel[0] for channel, _ in event.pieces} == {"text"}
+
+
+def _obstacle_in(event: Event) -> str | None:
+    """Why nothing can be spliced on once the client has this event."""
     channels = {channel[0] for channel, _ in event.pieces}
     if not channels.isdisjoint(("tool", "label")):
         return "tool_call"
     if channels - {"text", "reasoning"} or (event.size and not channels):
         return "not_plain_text"
-    if event.finish_reason or event.kind is TERMINAL:
-        return "already_finished"
-    return None if text else "no_text"
+    return "already_finished" if event.finish_reason or event.kind is TERMINAL else None

@@ -3,9 +3,12 @@
 import math
 from typing import Any
 
-from gateway.dialects.jsontext import JsonObject, as_int
+from gateway.dialects.jsontext import JsonObject, utf8
+from gateway.guards.seam import only_overlap
 
+# Long enough to be told from an accident, and short enough to be repeated faithfully.
 _TAIL_CHARACTERS = 40
+_MAX_TAIL_CHARACTERS = 200
 _BYTES_PER_TOKEN = 4
 _PROMPT = (
     "Your answer was cut off. Start your reply by repeating its last words exactly as they stand "
@@ -17,12 +20,18 @@ _PROMPT = (
 def ask_to_go_on(body: JsonObject, answer: bytes) -> None:
     """Ends on a user turn, as many models refuse a conversation that ends on their own."""
     text = answer.decode("utf-8", "surrogatepass")
-    start = max(len(text) - _TAIL_CHARACTERS, 0)
-    # A model repeats whole words more faithfully than half of one.
-    word_start = text.rfind(" ", max(start - _TAIL_CHARACTERS, 0), start) + 1
-    tail = text[word_start or start :].lstrip()
-    turns = [{"role": "assistant", "content": text}, {"role": "user", "content": _PROMPT.format(tail=tail)}]
+    turns = [{"role": "assistant", "content": text}, {"role": "user", "content": _PROMPT.format(tail=_tail(text))}]
     body.append("messages", turns)
+
+
+def _tail(text: str) -> str:
+    """The shortest end of *text* that is long enough, and that would make a seam if it were repeated."""
+    end = text[-_MAX_TAIL_CHARACTERS:].lstrip()
+    starts = range(len(end) - _TAIL_CHARACTERS, 0, -1)
+    # A model repeats whole words more faithfully than half of one, but some scripts have no spaces.
+    word_starts = [start for start in starts if end[start - 1].isspace()] if " " in end else starts
+    tails = (end[start:] for start in word_starts if not end[start].isspace())
+    return next((tail for tail in tails if only_overlap(utf8(end), utf8(tail))), end)
 
 
 def sum_usage(earlier: dict[str, Any], latest: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +59,7 @@ class TokenAllowance:
         if hit_limit:
             # Without a report, only "a token is at least a byte" shows that the limit which ended
             # the link was the model's and not ours.
-            tokens = as_int(reported) or content_bytes
+            tokens = reported or content_bytes
         else:
             tokens = max(reported or 0, deltas, math.ceil(content_bytes / _BYTES_PER_TOKEN))
         self._spent += tokens

@@ -22,6 +22,8 @@ class RepetitionDetector:
     def loops(self, pieces: Sequence[Piece]) -> bool:
         for channel, text in pieces:
             if (suspect := self._suspect.get(channel)) is None:
+                if channel[0] == "label":  # Many calls of one tool are no loop.
+                    continue
                 if len(self._suspect) >= _MAX_CHANNELS:
                     del self._suspect[next(iter(self._suspect))]
                 suspect = self._suspect[channel] = bytearray()

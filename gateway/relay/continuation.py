@@ -7,7 +7,8 @@ from gateway.dialects.base import TokenFields
 from gateway.dialects.decoder import ResponseDecoder
 from gateway.dialects.errors import Failure
 from gateway.dialects.events import Event
-from gateway.dialects.splice import SPLICERS, Splicer
+from gateway.dialects.splice import SPLICERS
+from gateway.dialects.splice.base import Splicer
 from gateway.guards.buffers import Buffer
 from gateway.guards.chain import Chain
 from gateway.guards.continuation import TokenAllowance
@@ -57,8 +58,9 @@ class Continuation:
         allowance = TokenAllowance(
             client_limit=requested_limit(call.body, fields), is_per_link=splicer.limit_is_per_link
         )
-        self._splicer = splicer()
-        self._chain = Chain(self._splicer, allowance, causes=call.route.continue_on)
+        self._chain = Chain(
+            splicer(), allowance, causes=call.route.continue_on, cap_bytes=call.route.max_response_bytes
+        )
 
     async def read(self) -> list[Event]:
         chain = self._chain
@@ -66,11 +68,11 @@ class Continuation:
             assert isinstance(link.decoder, ResponseDecoder)
             reader = link.decoder.reader
             if not chain.link_is_useless and (events := await link.read()):
-                self._splicer.learn(events)
                 relayed = chain.take(events, reader.usage)
                 self._call.record.continuations = chain.joined_links
                 self._account_for_answer()
                 if relayed:
+                    self.route = link.route
                     return relayed
             else:
                 await link.close()
@@ -86,7 +88,7 @@ class Continuation:
 
     def _account_for_answer(self) -> None:
         try:
-            self._buffer.hold_response(len(self._chain.answer))
+            self._buffer.hold_response(self._chain.held_bytes)
         except Refusal:
             self._chain.give_up("too_long")
             self._buffer.resize(0)
@@ -96,14 +98,15 @@ class Continuation:
         if chain.cause is None:
             return None
         tokens_left = chain.tokens_left(call.ceiling_on(self.route))
-        obstacle = chain.obstacle or ("token_limit" if tokens_left < 1 else None if self._links_left else "links_spent")
+        obstacle = chain.obstacle() or (
+            "token_limit" if tokens_left < 1 else None if self._links_left else "links_spent"
+        )
         if not obstacle:
             self._links_left -= 1
             link = replace(call, body=call.body.copy(), is_link=True, tokens_left=tokens_left)
             chain.start_link(link.body)
             outcome = await Acquire(link, self._upstreams, self._routes_for(chain.cause)).run()
             if isinstance(outcome, Attempt) and not outcome.is_whole:
-                self.route = outcome.route
                 return outcome
             if isinstance(outcome, Attempt):
                 await outcome.close()

@@ -9,6 +9,17 @@ from gateway.dialects.framing import SseFramer, encode_event
 from gateway.dialects.jsontext import JsonObject, as_dict, as_dicts, dumps, loads_or_none, strings_in, utf8
 from gateway.dialects.splice.base import Splicer
 
+_DROPPED = frozenset({"content", *REASONING, *LABELS})
+_CONSTRAINTS = (
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "grammar",
+    "json_schema",
+)
+
 
 def _document(event: Event) -> dict[str, Any]:
     return as_dict(loads_or_none(SseFramer().fields(event.raw)[1] or b""))
@@ -20,42 +31,50 @@ class ChatSplicer(Splicer):
 
     def __init__(self) -> None:
         self._identity: dict[str, Any] | None = None
-
-    def learn(self, events: Sequence[Event]) -> None:
-        # Azure's first chunk has no choices and an empty id.
-        chunks = map(_document, events) if self._identity is None else ()
-        if first := next((chunk for chunk in chunks if chunk.get("choices")), None):
-            self._identity = {field: first[field] for field in ("id", "object", "created", "model") if field in first}
+        self._owes_role = False
 
     @staticmethod
     def obstacle(body: JsonObject) -> str | None:
         if body.get("n") not in (None, 1):
             return "several_choices"
-        if as_dict(body.get("response_format")).get("type") not in (None, "text") or any(
-            map(body.has, ("structured_outputs", "guided_json", "guided_regex", "grammar", "json_schema"))
-        ):
+        if as_dict(body.get("response_format")).get("type") not in (None, "text") or any(map(body.has, _CONSTRAINTS)):
             return "structured_output"
         if body.has("logprobs") or body.has("audio"):
             return "not_plain_text"
         return None
 
-    def text(self, text: str) -> Event:
-        choice = {"index": 0, "delta": {"content": text}, "finish_reason": None}
-        raw = encode_event(dumps({**(self._identity or {}), "choices": [choice]}))
+    def learn(self, events: Sequence[Event]) -> None:
+        for event in events if self._identity is None else ():
+            # Azure's first chunk has no choices and an empty id.
+            if (chunk := _document(event)).get("choices"):
+                self._identity = {name: chunk[name] for name in ("id", "object", "created", "model") if name in chunk}
+                # An answer that comes in one chunk loses its opening when its ending is replaced.
+                self._owes_role = event.finish_reason is not None
+                return
+
+    def rewrite(self, event: Event, text: str, usage: dict[str, Any]) -> list[Event]:
+        events = [self._text(text)] if text else []
+        rest = self._without_text(event, usage)
+        return [*events, rest] if rest else events
+
+    def _text(self, text: str) -> Event:
+        delta = {"role": "assistant", "content": text} if self._owes_role else {"content": text}
+        self._owes_role = False
+        raw = self._encode({"choices": [{"index": 0, "delta": delta, "finish_reason": None}]})
         return Event(raw, TEXT, len(utf8(text)), [(("text", 0), text)])
 
-    def without_text(self, event: Event, usage: dict[str, Any]) -> Event | None:
+    def _without_text(self, event: Event, usage: dict[str, Any]) -> Event | None:
         chunk = _document(event)
         if "choices" not in chunk and "usage" not in chunk:
             return event if event.kind else None
-        dropped = {"content", *REASONING, *LABELS}
         has_more = False
         for choice in as_dicts(chunk.get("choices")):
-            choice.pop("message", None)
+            # Some servers stream `message` in place of `delta`, and some beside it.
+            message = choice.pop("message", None)
+            delta = as_dict(message if choice.get("delta") is None else choice["delta"])
+            choice.pop("text", None)
             choice["delta"] = {
-                field: value
-                for field, value in as_dict(choice.get("delta")).items()
-                if field not in dropped and any(strings_in(value))
+                field: value for field, value in delta.items() if field not in _DROPPED and any(strings_in(value))
             }
             has_more = has_more or bool(choice["delta"])
         if chunk.get("usage"):
@@ -64,5 +83,7 @@ class ChatSplicer(Splicer):
             return None
         pieces = [piece for piece in event.pieces if piece[0][0] not in ("text", "reasoning")]
         size = sum(len(utf8(text)) for _, text in pieces)
-        raw = encode_event(dumps(chunk | (self._identity or {})))
-        return Event(raw, ACTIVITY if has_more else EMPTY, size, pieces, None, event.finish_reason)
+        return Event(self._encode(chunk), ACTIVITY if has_more else EMPTY, size, pieces, None, event.finish_reason)
+
+    def _encode(self, chunk: dict[str, Any]) -> bytes:
+        return encode_event(dumps(chunk | (self._identity or {})))

@@ -1,5 +1,9 @@
 """A client's connection. It builds on uvicorn's private API; tests/test_connections.py covers each use."""
 
+import functools
+import socket
+import struct
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -13,8 +17,8 @@ from gateway.dialects.jsontext import dumps
 from gateway.dialects.vendors import ERROR_SHAPES
 
 MAX_HEAD_BYTES = 64 * 1024
-# Past this many requests waiting their turn, a connection is not read until some are answered.
-_MAX_PIPELINED = 8
+# One read can bring ten thousand requests, and uvicorn reads again after each answer.
+MAX_PIPELINED = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +47,9 @@ class ClientConnection(HttpToolsProtocol):
     _reading = _Reading.NOTHING
     # Bytes of the head, or of the body in its current span.
     _received = 0
-    _head_reads = 0
+    # Bytes read since the parser last reported anything: it keeps an unfinished header to itself.
+    _unreported = 0
+    _is_refused = _closes_after_body = False
     # uvicorn's own `cycle` is the latest request, which in a pipeline is not the one being answered.
     _running: RequestResponseCycle | None = None
     _upgrade_head: bytes | None = None
@@ -71,11 +77,15 @@ class ClientConnection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._running = cycle
+        if cycle.scope["http_version"] == "1.0":
+            app = functools.partial(_answer_without_chunks, cycle, app)
         super()._start_asgi_task(cycle, app)
 
     def data_received(self, data: bytes) -> None:
+        if self._is_refused:
+            return
         self._unset_keepalive_if_required()
-        was_in_head = self._reading is _Reading.HEAD
+        self._unreported += len(data)
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -86,9 +96,9 @@ class ClientConnection(HttpToolsProtocol):
             else:
                 self._refuse(400, "invalid_request", "the request is not valid HTTP/1.1")
         else:
-            # The parser keeps an unfinished header to itself, so whole reads are counted as well.
-            self._head_reads = self._head_reads + len(data) if was_in_head and self._reading is _Reading.HEAD else 0
-            if self._head_reads > MAX_HEAD_BYTES:
+            if self._unreported > MAX_HEAD_BYTES or (
+                self._received > MAX_HEAD_BYTES and self._reading is _Reading.HEAD
+            ):
                 self._refuse_head()
 
     def _ignore_upgrade(self, rest: bytes) -> None:
@@ -98,6 +108,7 @@ class ClientConnection(HttpToolsProtocol):
             self._refuse(400, "invalid_request", "the gateway is not a forward proxy")
             return
         self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
         self.data_received(head + rest)
 
     def on_message_begin(self) -> None:
@@ -106,32 +117,39 @@ class ClientConnection(HttpToolsProtocol):
         self._begin(_Reading.HEAD)
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._received += len(name) + len(value) + 4
         if self._reading is _Reading.HEAD:  # Trailers would be added to a request that is already running.
+            self._received += len(name) + len(value) + 4
+            self._unreported = 0
             super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
         self._received += len(self.url)
-        if self._received > MAX_HEAD_BYTES:
+        if self._received > MAX_HEAD_BYTES or len(self.pipeline) >= MAX_PIPELINED:
             raise OverflowError
         if not self.parser.should_upgrade():
             self._begin(_Reading.BODY)
             super().on_headers_complete()
+            # Closing on an unread body resets the connection, and an early refusal would be lost with it.
+            self._closes_after_body, self.cycle.keep_alive = not self.cycle.keep_alive, True
+            self.flow.resume_reading()  # A connection that is not being read hides its client's departure.
         elif (method := self.parser.get_method()) != b"CONNECT":
             lines = [b"%s %s HTTP/%s" % (method, self.url, self.parser.get_http_version().encode())]
-            lines += (b"%s: %s" % header for header in self.headers if not header[0].endswith(b"connection"))
+            for name, value in self.headers:
+                is_option = name in (b"connection", b"proxy-connection")
+                lines.append(name + b": " + (value.lower().replace(b"upgrade", b"declined") if is_option else value))
             self._upgrade_head = b"\r\n".join([*lines, b"", b""])
 
     def on_body(self, body: bytes) -> None:
         self._received += len(body)
+        self._unreported = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
         if self._reading is _Reading.BODY:
             super().on_message_complete()
-            # A connection that is not being read hides its client's departure.
-            if len(self.pipeline) < _MAX_PIPELINED:
-                self.flow.resume_reading()
+            self.flow.resume_reading()
+            if self._closes_after_body:
+                self.shutdown()
         self._begin(_Reading.NOTHING)
 
     def resume_writing(self) -> None:
@@ -139,7 +157,7 @@ class ClientConnection(HttpToolsProtocol):
         self._blocked = None
 
     def _begin(self, reading: _Reading) -> None:
-        self._reading, self._received, self._waiting_since = reading, 0, None
+        self._reading, self._received, self._unreported, self._waiting_since = reading, 0, 0, None
 
     def sweep(self, now: float, patience: Patience) -> None:
         """Drops the connection if its client has kept it waiting for too long."""
@@ -148,10 +166,12 @@ class ClientConnection(HttpToolsProtocol):
             self._blocked = (unsent, now) if unsent else None
         elif now - self._blocked[1] >= patience.unread_seconds:
             self.transport.abort()
+        else:
+            self._blocked = (unsent, self._blocked[1])
         is_answering = self.cycle is not None and not self.cycle.response_complete
         if self._reading is _Reading.BODY:
             limit = patience.body_seconds
-            is_excused = self.flow.read_paused or self._received >= patience.body_bytes
+            is_excused = self.flow.read_paused or bool(self.pipeline) or self._received >= patience.body_bytes
         else:
             limit = patience.head_seconds if self._reading is _Reading.HEAD else patience.idle_seconds
             is_excused = is_answering
@@ -166,8 +186,37 @@ class ClientConnection(HttpToolsProtocol):
         self._refuse(431, "request_too_large", f"the request's headers passed {MAX_HEAD_BYTES // 1024}KiB")
 
     def _refuse(self, status: int, code: str, message: str) -> None:
-        if self._running is None or self._running.response_complete or not self._running.response_started:
+        self._is_refused = True
+        running = self._running
+        is_idle = running is None or running.response_complete
+        # Behind another request, the refusal would be taken for that one's answer.
+        if is_idle or (running and running.more_body and not running.response_started):
             body = dumps(ERROR_SHAPES["openai"](Failure(status=status, code=code, message=f"{code}: {message}")))
             head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
             self.transport.write(STATUS_LINE[status] + head + body)
-        self.abort()
+        if is_idle:
+            # Closing while the client still sends would lose the refusal in a reset. `sweep` ends the wait.
+            self._begin(_Reading.HEAD)
+            self.transport.write_eof()
+        else:
+            self.abort()
+
+
+async def _answer_without_chunks(cycle: RequestResponseCycle, app: Any, scope: Any, receive: Any, send: Any) -> None:
+    """HTTP/1.0 ends a body by closing, so anything short of the whole has to end in a reset."""
+
+    def reset_on_close(resets: bool) -> None:
+        if not cycle.transport.is_closing():
+            linger = struct.pack("ii", resets, 0)
+            cycle.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+
+    async def send_as_it_is(message: dict[str, Any]) -> None:
+        is_last = message["type"] == "http.response.body" and not message.get("more_body")
+        cycle.expected_content_length = len(message.get("body", b"")) if is_last else sys.maxsize
+        if is_last:
+            reset_on_close(False)
+        await send(message)
+
+    cycle.chunked_encoding = False
+    reset_on_close(True)
+    await app(scope, receive, send_as_it_is)

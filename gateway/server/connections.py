@@ -1,6 +1,7 @@
 """All client connections: accepting them, dropping those that hang, and closing them at the end."""
 
 import asyncio
+import math
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -21,7 +22,7 @@ class Connections:
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=round(patience.idle_seconds),
+            timeout_keep_alive=math.ceil(patience.idle_seconds),
         )
         self._config.load()
 

@@ -1,0 +1,285 @@
+"""The client's connection: what uvicorn would get wrong, and clients that hang."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+
+from gateway.server.connection import MAX_HEAD_BYTES, MAX_PIPELINED, Patience
+from tests.support.gateway import eventually
+from tests.support.upstream import CLOSE, DONE, END, HANG, chat_chunk, chunk, json_reply, reply
+from tests.support.wire_client import STREAMED, WHOLE, connected, exchange, request
+
+ANSWER = chat_chunk("Hi") + chat_chunk(finish_reason="stop") + DONE
+CHUNKED = {"content-length": None, "transfer-encoding": "chunked"}
+H2C = {"connection": "Upgrade, HTTP2-Settings, x-hop", "upgrade": "h2c", "http2-settings": "AAEAAEAA", "x-hop": "1"}
+DOWNLOAD = request(b"", method="GET", path="/v1/files/f/content")
+
+
+def patience(**limits):
+    return Patience(sweep_seconds=0.01, **limits)
+
+
+@pytest.fixture
+async def upstream(start_upstream):
+    return await start_upstream(reply(ANSWER))
+
+
+@pytest.fixture
+async def gateway(start_gateway, upstream):
+    return await start_gateway(upstream=upstream.url)
+
+
+@pytest.mark.parametrize("piece_bytes", [7, 10_000])
+@pytest.mark.parametrize("is_chunked", [False, True])
+async def test_an_offer_of_h2c_is_served_over_http_1_with_its_body(gateway, upstream, piece_bytes, is_chunked):
+    body = json.dumps(STREAMED).encode()
+    sent = request(chunk(body) + END, headers=H2C | CHUNKED) if is_chunked else request(body, headers=H2C)
+    async with connected(gateway) as client:
+        for number in (1, 2):
+            for start in range(0, len(sent), piece_bytes):
+                await client.send(sent[start : start + piece_bytes])
+                await asyncio.sleep(0)
+            assert (await client.response(number)).body == ANSWER
+    assert [received.body for received in upstream.requests] == [body, body]
+    assert not upstream.requests[0].headers.keys() & H2C.keys()
+
+
+async def test_a_websocket_gets_426_and_the_connection_then_serves_http(gateway, upstream):
+    upgrade = request(
+        b"", method="GET", path="/v1/responses", headers={"connection": "Upgrade", "upgrade": "WebSocket"}
+    )
+    async with connected(gateway, upgrade + request()) as client:
+        assert ((await client.response(1)).status, (await client.response(2)).body) == (426, ANSWER)
+    assert len(upstream.requests) == 1
+
+
+async def test_pipelined_requests_are_answered_in_order(start_upstream, start_gateway):
+    upstream = await start_upstream(lambda received: json_reply({"to": received.target}))
+    paths = [f"/v1/files/{number}" for number in range(MAX_PIPELINED + 1)]
+    sent = b"".join(request(b"", method="GET", path=path) for path in paths)
+    async with connected(await start_gateway(upstream=upstream.url), sent) as client:
+        await client.response(len(paths))
+    assert [json.loads(response.body)["to"] for response in client.responses] == paths
+
+
+@pytest.mark.parametrize("headers", [{}, H2C])
+async def test_a_pipeline_cannot_grow_without_bound(gateway, upstream, headers):
+    async with connected(gateway, request(headers=headers) * (MAX_PIPELINED + 2)) as client:
+        assert await client.read_to_end() == []
+    assert upstream.requests == []
+
+
+@pytest.mark.parametrize("behind", [b"", request(), request()[:-5], request()[:20], request() * 20], ids=len)
+async def test_requests_in_the_pipeline_do_not_hide_that_the_client_left(start_upstream, start_gateway, behind):
+    upstream = await start_upstream(reply(chat_chunk("Hi"), then=HANG))
+    gateway = await start_gateway(upstream=upstream.url)
+    async with connected(gateway, request() + behind) as client:
+        await client.first_bytes()
+    await eventually(lambda: upstream.open_connections == 0)
+    assert [line["ended_by"] for line in await gateway.log_lines()] == ["client"]
+
+
+@pytest.mark.parametrize("size", [70_000, 200_000, 3_000_000])
+async def test_a_large_body_does_not_hide_that_the_client_left(start_upstream, start_gateway, size):
+    upstream = await start_upstream([HANG])
+    async with connected(await start_gateway(upstream=upstream.url), request({**STREAMED, "padding": "a" * size})):
+        await eventually(lambda: upstream.requests)
+    await eventually(lambda: upstream.open_connections == 0)
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        request(headers={"x-one": "a" * MAX_HEAD_BYTES}),
+        request(headers={f"x-{number}": "a" for number in range(10_000)}),
+        request(path="/v1/" + "a" * MAX_HEAD_BYTES),
+        b"GET / HTTP/1.1\r\nx-endless: " + b"a" * 2**23,
+        b"GET /" + b"a" * 2**23,
+        b"GET / HTTP/1.1\r\n" + b"x: a\r\n" * 2**20,
+    ],
+    ids=["one", "many", "path", "endless-value", "endless-path", "endless-list"],
+)
+async def test_an_oversized_head_gets_431(gateway, upstream, sent):
+    response = await exchange(gateway, sent)
+    assert (response.status, response.code, upstream.requests) == (431, "request_too_large", [])
+
+
+async def test_a_large_head_under_the_limit_passes(gateway, upstream):
+    token = "a" * (MAX_HEAD_BYTES - 200)
+    assert (await exchange(gateway, request(headers={"x-large": token}))).body == ANSWER
+    assert upstream.requests[0].headers["x-large"] == token
+
+
+@pytest.mark.parametrize("filler", [b"a", b"a\r\nx: a"])
+async def test_endless_trailers_end_the_connection(gateway, upstream, filler):
+    async with connected(gateway, request(chunk(b"{}") + b"0\r\nx: ", headers=CHUNKED)) as client:
+        with pytest.raises(ConnectionError):
+            await client.send(filler * (2**25 // len(filler)))
+    assert upstream.requests == []
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b"\x16\x03\x01\x02\x00\x01\x00\x01\xfc\x03\x03",
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
+        b"CONNECT 127.0.0.1:443 HTTP/1.1\r\n\r\n",
+        request(headers={"transfer-encoding": "chunked"}),
+        request(headers={"content-length": "-1"}),
+        request(headers={"x-control": "a\x00b"}),
+        request(headers={"x-latin": "caf\xe9"}),
+        request(b"zz\r\n", headers=CHUNKED),
+        request(path="/v1/caf\xe9"),
+        request(path="/v1/files?name=caf\xe9"),
+        request(b"", method="TRACE"),
+    ],
+)
+async def test_what_is_not_a_proper_request_gets_400(gateway, upstream, sent):
+    response = await exchange(gateway, sent)
+    assert (response.status, response.code, upstream.requests) == (400, "invalid_request", [])
+
+
+@pytest.mark.parametrize(
+    ("sent", "limit"),
+    [
+        (b"", "idle_seconds"),
+        (request(), "idle_seconds"),
+        (request()[:30], "head_seconds"),
+        (request()[:-5], "body_seconds"),
+    ],
+    ids=["silent", "after-an-answer", "half-a-head", "half-a-body"],
+)
+async def test_a_client_that_goes_silent_is_dropped(start_gateway, upstream, sent, limit):
+    gateway = await start_gateway(upstream=upstream.url, patience=patience(**{limit: 0.1}))
+    async with connected(gateway, sent) as client:
+        assert [response.body for response in await client.read_to_end()] == [ANSWER] * (sent == request())
+
+
+@pytest.mark.parametrize(
+    ("start", "drop", "limit"),
+    [
+        (b"", b"\r\n", "idle_seconds"),
+        (b"GET / HTTP/1.1\r\n", b"x: a\r\n", "head_seconds"),
+        (b"not HTTP\r\n", b"a", "head_seconds"),
+        (request(b"", headers={"content-length": 10**6}), b" ", "body_seconds"),
+        (request(b"", path="/v1/files", headers=CHUNKED), chunk(b" "), "body_seconds"),
+    ],
+    ids=["blank-lines", "head", "refused", "body", "upload"],
+)
+async def test_a_client_that_trickles_is_dropped(start_gateway, upstream, start, drop, limit):
+    gateway = await start_gateway(upstream=upstream.url, patience=patience(**{limit: 0.1}))
+    async with connected(gateway, start) as client, asyncio.timeout(10):
+        with pytest.raises(ConnectionError):
+            while True:
+                await client.send(drop)
+                await asyncio.sleep(0.01)
+    assert upstream.requests == []
+
+
+async def test_a_slow_body_that_keeps_coming_is_served(start_gateway, upstream):
+    gateway = await start_gateway(upstream=upstream.url, patience=patience(body_seconds=0.5, body_bytes=100))
+    sent = request({**STREAMED, "padding": "a" * 7000})
+    async with connected(gateway) as client:
+        for start in range(0, len(sent), 200):
+            await client.send(sent[start : start + 200])
+            await asyncio.sleep(0.02)
+        assert (await client.response()).body == ANSWER
+
+
+async def test_waiting_for_the_upstream_is_not_held_against_the_client(start_upstream, start_gateway):
+    go_on = asyncio.Event()
+    upstream = await start_upstream([go_on, *reply(ANSWER)])
+    limits = patience(idle_seconds=0.3, head_seconds=0.3, body_seconds=0.3, unread_seconds=0.3)
+    gateway = await start_gateway(upstream=upstream.url, max_concurrency=1, patience=limits)
+    async with connected(gateway, request()) as first:
+        await eventually(lambda: upstream.requests)
+        async with connected(gateway) as second:
+            upload = asyncio.create_task(second.send(request(bytes(2**23), path="/v1/files")))
+            await asyncio.sleep(0.6)
+            go_on.set()
+            await upload
+            assert ((await first.response()).body, (await second.response()).body) == (ANSWER, ANSWER)
+
+
+async def test_a_client_that_never_reads_is_dropped_with_its_upstream(start_upstream, start_gateway):
+    upstream = await start_upstream(reply(*[bytes(2**20)] * 32, then=HANG))
+    gateway = await start_gateway(upstream=upstream.url, patience=patience(unread_seconds=0.1))
+    async with connected(gateway, DOWNLOAD) as client:
+        assert (await gateway.log_lines())[0]["ended_by"] == "client"
+        await eventually(lambda: upstream.open_connections == 0)
+        assert not (await client.response()).is_whole
+
+
+async def test_a_slow_reader_that_keeps_reading_gets_everything(start_upstream, start_gateway):
+    upstream = await start_upstream(reply(*[bytes(2**20)] * 16))
+    gateway = await start_gateway(upstream=upstream.url, patience=patience(unread_seconds=1))
+    async with connected(gateway, DOWNLOAD) as client:
+        while not (client.ending or (client.responses and client.responses[0].is_whole)):
+            await client.read()
+            await asyncio.sleep(0.004)
+    assert len(client.responses[0].body) == 2**24
+
+
+async def test_expect_100_continue_is_answered_by_the_gateway(gateway, upstream):
+    head, _, body = request(headers={"expect": "100-continue"}).partition(b"\r\n\r\n")
+    async with connected(gateway, head + b"\r\n\r\n") as client:
+        assert (await client.response(1)).status == 100
+        await client.send(body)
+        assert (await client.response(2)).body == ANSWER
+    assert "expect" not in upstream.requests[0].headers
+
+
+async def test_a_body_that_would_be_refused_is_not_asked_for(gateway):
+    response = await exchange(gateway, request(b"", headers={"expect": "100-continue", "content-length": 2**30}))
+    assert response.status == 413
+
+
+@pytest.mark.parametrize(
+    ("options", "is_kept"), [({}, True), ({"headers": {"connection": "close"}}, False), ({"version": "1.0"}, False)]
+)
+async def test_an_early_refusal_reaches_a_client_that_sends_its_whole_body_first(
+    start_gateway, upstream, options, is_kept
+):
+    gateway = await start_gateway(upstream=upstream.url, max_body_bytes="1KB")
+    async with connected(gateway, request(bytes(2**24), **options)) as client:
+        assert (await client.response()).status == 413
+        with contextlib.suppress(ConnectionError):
+            await client.send(request())
+        await client.read_until(lambda: len(client.responses) == 2)
+        assert len(client.responses) == 1 + is_kept
+
+
+async def test_an_idle_connection_outlasts_a_load_balancers_minute(gateway, monkeypatch):
+    loop, delays = asyncio.get_running_loop(), {}
+
+    class Spy:
+        def __getattr__(self, name):
+            return getattr(loop, name)
+
+        def call_later(self, delay, callback):
+            delays[callback.__name__] = delay
+            return loop.call_later(delay, callback)
+
+    monkeypatch.setattr(asyncio, "get_event_loop", Spy)
+    assert (await exchange(gateway, request())).body == ANSWER
+    assert min(delays["timeout_keep_alive_handler"], Patience().idle_seconds) > 60
+
+
+@pytest.mark.parametrize("document", [STREAMED, WHOLE])
+async def test_http_1_0_gets_no_chunks(start_upstream, start_gateway, document):
+    answer = ANSWER if document["stream"] else b'{"choices":[{"message":{"content":"Hi"},"finish_reason":"stop"}]}'
+    upstream = await start_upstream(reply(answer[:40], 0.01, answer[40:]))
+    async with connected(await start_gateway(upstream=upstream.url), request(document, version="1.0")) as client:
+        [response] = await client.read_to_end()
+    assert (response.body, client.ending) == (answer, "closed")
+    assert "transfer-encoding" not in response.headers
+
+
+async def test_http_1_0_sees_a_cut_download_as_a_reset(start_upstream, start_gateway):
+    upstream = await start_upstream(reply(b"half", then=CLOSE))
+    sent = request(b"", method="GET", path="/v1/files/f/content", version="1.0")
+    async with connected(await start_gateway(upstream=upstream.url), sent) as client:
+        await client.read_to_end()
+    assert client.ending == "reset"

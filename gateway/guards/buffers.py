@@ -20,12 +20,17 @@ class Buffer:
         self._pool = pool
         self.size = 0
 
-    def check_request(self, size: int) -> None:
+    def check_request(self, size: float) -> None:
         self._check(size, "request_too_large", "the request body")
         self._check_pool(size)
 
     def hold_request(self, size: int) -> None:
         self.check_request(size)
+        self.resize(size)
+
+    def hold_upload(self, size: int) -> None:
+        """The start of a body that is relayed unread, and so may be of any length."""
+        self._check_pool(size)
         self.resize(size)
 
     def hold_response(self, size: int) -> None:
@@ -39,11 +44,11 @@ class Buffer:
         self._pool.used_bytes += size - self.size
         self.size = size
 
-    def _check(self, size: int, code: str, what: str) -> None:
+    def _check(self, size: float, code: str, what: str) -> None:
         if size > (limit := self._pool.buffer_limit_bytes):
             raise Refusal(code, f"{what} passed {show_size(limit)}; GATEWAY_MAX_BODY_BYTES changes this limit")
 
-    def _check_pool(self, size: int) -> None:
+    def _check_pool(self, size: float) -> None:
         if self._pool.used_bytes + size - self.size > (limit := self._pool.limit_bytes):
             raise Refusal(
                 "overloaded",

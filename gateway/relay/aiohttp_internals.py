@@ -22,7 +22,7 @@ class _Handler(ResponseHandler):
         self._pause_transport_reading()
 
     def resume_reading(self, resume_parser: bool = True) -> None:
-        # aiohttp calls this for every chunk that it hands out, paused or not.
+        # aiohttp calls this for every chunk that it hands out, and would run the parser again for each event.
         if self._reading_paused:
             super().resume_reading(resume_parser=False)
 
@@ -32,9 +32,18 @@ class _Handler(ResponseHandler):
 
     def set_exception(self, exc: BaseException, *cause: Any) -> None:
         # After a malformed chunk, the body's reader would wait for ever.
-        if self._payload is not None and not self._payload.is_eof() and self._payload.exception() is None:
-            self._payload.set_exception(aiohttp.ClientPayloadError(type(exc).__name__))
+        self._fail_unfinished_body()
         super().set_exception(exc, *cause)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        # A body that ends with its connection would count as whole even after a reset.
+        if exc is not None:
+            self._fail_unfinished_body()
+        super().connection_lost(exc)
+
+    def _fail_unfinished_body(self) -> None:
+        if self._payload is not None and not self._payload.is_eof() and self._payload.exception() is None:
+            self._payload.set_exception(aiohttp.ClientPayloadError())
 
 
 def harden(session: aiohttp.ClientSession) -> None:

@@ -28,9 +28,11 @@ class Inflater:
         self._encoding = content_encoding.lower()
         if self._encoding not in (b"gzip", b"x-gzip", b"deflate", b"zstd"):
             raise BadEncoding("its content-encoding is not gzip, deflate or zstd")
+        self.members = 0
         self._member = self._new_member()
 
     def _new_member(self) -> "zstd.ZstdDecompressor | zlib._Decompress":
+        self.members += 1
         if self._encoding == b"zstd":
             return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG})
         return zlib.decompressobj(32 + zlib.MAX_WBITS)  # Either a gzip or a zlib header.
@@ -50,6 +52,6 @@ class Inflater:
             more = bool(data) or (len(piece) == _PIECE_BYTES and not self._member.eof)
             yield piece
 
-    def finish(self) -> None:
-        if not self._member.eof:
-            raise BadEncoding(f"its {self._encoding.decode()} data is cut short")
+    @property
+    def is_finished(self) -> bool:
+        return self._member.eof

@@ -144,6 +144,8 @@ def _adopt(response: aiohttp.ClientResponse, *, decode: bool) -> httpx.Response:
     names, values = (b"".join(column) for column in zip(*headers, (b"", b""), strict=True))
     if _BAD_HEADER_NAME.search(names) or _BAD_HEADER_VALUE.search(values):
         headers = [(n, v) for n, v in headers if not (_BAD_HEADER_NAME.search(n) or _BAD_HEADER_VALUE.search(v))]
+    if response.status in (204, 304):  # No body follows, whatever length is declared.
+        headers = [header for header in headers if header[0] != b"content-length"]
     body = _Body(response)
     encoding = dict(headers).get(b"content-encoding") if b"content-encoding" in names else None
     if encoding and is_compressed(encoding) and (decode or response.status >= 400):
@@ -187,12 +189,17 @@ class _InflatedBody(_Body):
 
     async def __anext__(self) -> bytes:
         try:
-            self._inflater = self._inflater or Inflater(self._encoding)
             while True:
                 await asyncio.sleep(0)  # One small read may inflate to many pieces.
                 if (piece := next(self._pieces, None)) is None:
-                    self._pieces = self._inflater.feed(await super().__anext__())
+                    chunk = await super().__anext__()
+                    self._inflater = self._inflater or Inflater(self._encoding)
+                    self._pieces = self._inflater.feed(chunk)
                 elif piece:
                     return piece
+        except StopAsyncIteration:
+            if self._inflater and not self._inflater.is_finished:
+                raise httpx.ReadError("its compressed data is cut short") from None
+            raise
         except BadEncoding as error:
             raise httpx.DecodingError(str(error)) from None

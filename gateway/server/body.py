@@ -13,6 +13,8 @@ from gateway.relay.compression import BadEncoding, Inflater, is_compressed
 
 # A plain body up to this size is kept, so that it can be sent again.
 _KEPT_BYTES = 256 * 1024
+# Block-wise compressors write a member for each 64 KiB. Millions of empty ones would only burn time.
+_MAX_MEMBERS = 4096
 
 
 async def _next_chunk(receive: Receive) -> tuple[bytes, bool]:
@@ -25,20 +27,24 @@ async def _next_chunk(receive: Receive) -> tuple[bytes, bool]:
 async def read_whole(receive: Receive, headers: dict[bytes, bytes], buffer: Buffer) -> bytes:
     encoding = headers.get(b"content-encoding", b"")
     # Refused on what it declares, but charged only for what it sends.
-    buffer.check_request(int(headers.get(b"content-length", 0)))
-    chunks, size, more = [], 0, True
+    buffer.check_request(float(headers.get(b"content-length", 0)))
+    chunks, size, sent, more = [], 0, 0, True
     try:
         inflater = Inflater(encoding) if is_compressed(encoding) else None
         while more:
             chunk, more = await _next_chunk(receive)
+            sent += len(chunk)
             for piece in inflater.feed(chunk) if inflater else (chunk,):
                 size += len(piece)
                 buffer.hold_request(size)
                 chunks.append(piece)
                 if inflater:
+                    buffer.check_request(sent)  # Compressed data can go on for ever without yielding a byte.
+                    if inflater.members > _MAX_MEMBERS:
+                        raise BadEncoding(f"it is compressed in more than {_MAX_MEMBERS} parts")
                     await asyncio.sleep(0)
-        if inflater:
-            inflater.finish()
+        if inflater and not inflater.is_finished:
+            raise BadEncoding("its compressed data is cut short")
     except BadEncoding as error:
         raise Refusal("invalid_request", f"the request body cannot be read: {error}") from None
     return b"".join(chunks)
@@ -61,7 +67,7 @@ async def read_start(receive: Receive, headers: dict[bytes, bytes], buffer: Buff
     while more and len(start) <= _KEPT_BYTES:
         chunk, more = await _next_chunk(receive)
         start += chunk
-    buffer.resize(len(start))
+        buffer.hold_upload(len(start))
     return Upload(start, _rest(receive), headers.get(b"content-length")) if more else start
 
 

@@ -1,5 +1,7 @@
 """Which headers and query parameters go upstream, and so where a credential can end up."""
 
+import re
+from enum import Enum, auto
 from urllib.parse import unquote_plus
 
 from gateway.config.routes import CREDENTIAL_HEADERS, Route
@@ -23,6 +25,18 @@ _HOP_BY_HOP = frozenset(
 )
 CREDENTIAL_PARAMETERS = ("key", "api-key", "api_key", "access_token")
 _CLIENT_SECRETS = CREDENTIAL_HEADERS | {b"cookie"}
+# Such as Ocp-Apim-Subscription-Key, Helicone-Auth, X-Amz-Security-Token and CF-Access-Client-Secret.
+_LOOKS_SECRET = re.compile(rb"(?<!idempotency-)key$|(token|secret|auth|authorization|password|assertion)$")
+_ANTHROPIC_HOSTS = (".anthropic.com", ".api.aws", ".amazonaws.com")
+
+
+class Forward(Enum):
+    """Which of a client's credentials a route is sent."""
+
+    ALL = auto()
+    # The route's key stands in for the API key. What is meant for a proxy in front of that origin still passes.
+    ALL_BUT_API_KEY = auto()
+    NONE = auto()
 
 
 def end_to_end(headers: Headers, *, without: frozenset[bytes]) -> list[tuple[bytes, bytes]]:
@@ -45,36 +59,42 @@ def parameter(pair: str) -> tuple[str, str]:
     return unquote_plus(name).lstrip("$").lower(), unquote_plus(value)
 
 
-def forwards_client_credential(route: Route, addressed: Route | None) -> bool:
-    if route.api_key is not None:
-        return route.api_key == "client"
-    return addressed is not None and route.upstream.origin == addressed.upstream.origin
+def forwards_client_credential(route: Route, addressed: Route | None) -> Forward:
+    if route.api_key == "client":
+        return Forward.ALL
+    if addressed is None or route.upstream.origin != addressed.upstream.origin:
+        return Forward.NONE
+    return Forward.ALL if route.api_key is None else Forward.ALL_BUT_API_KEY
 
 
-def upstream_headers(headers: Headers, route: Route, *, forward: bool, vendor: Vendor, path: str) -> Headers:
-    if not forward:
+def upstream_headers(headers: Headers, route: Route, *, forward: Forward, vendor: Vendor, path: str) -> Headers:
+    if forward is not Forward.ALL:
         headers = [header for header in headers if header[0] not in _CLIENT_SECRETS]
+    if forward is Forward.NONE:
+        headers = [header for header in headers if not _LOOKS_SECRET.search(header[0])]
     own = dict(route.headers)
     if key := route.held_key:
-        name = _key_header(route, key, vendor, path)
-        own.setdefault(name, (b"Bearer " if name == b"authorization" else b"") + key.encode())
+        for name in _key_headers(route, key, vendor, path):
+            own.setdefault(name, (b"Bearer " if name == b"authorization" else b"") + key.encode())
     return [*(header for header in headers if header[0] not in own), *own.items()] if own else headers
 
 
-def upstream_query(query: str, route: Route, *, forward: bool) -> str:
-    fixed = route.upstream.query
-    if not query or (forward and not fixed):
+def upstream_query(query: str, route: Route, *, forward: Forward) -> str:
+    fixed, keeps_keys = route.upstream.query, forward is Forward.ALL
+    if not query or (keeps_keys and not fixed):
         return query or fixed
-    dropped = {parameter(pair)[0] for pair in fixed.split("&")} | set(() if forward else CREDENTIAL_PARAMETERS)
+    dropped = {parameter(pair)[0] for pair in fixed.split("&")} | set(() if keeps_keys else CREDENTIAL_PARAMETERS)
     return "&".join(filter(None, [*(p for p in query.split("&") if parameter(p)[0] not in dropped), fixed]))
 
 
-def _key_header(route: Route, key: str, vendor: Vendor, path: str) -> bytes:
+def _key_headers(route: Route, key: str, vendor: Vendor, path: str) -> list[bytes]:
     is_oauth_token = key.startswith(("ya29.", "sk-ant-oat")) or (key.startswith("eyJ") and key.count(".") == 2)
     if is_oauth_token or "/publishers/anthropic/" in path:
-        return b"authorization"
+        return [b"authorization"]
     if vendor == "anthropic":
-        return b"x-api-key"
+        # Other servers of this API read one header or the other. The clouds may refuse a request with both.
+        is_first_party = route.upstream.is_azure or route.upstream.host.endswith(_ANTHROPIC_HOSTS)
+        return [b"x-api-key"] if is_first_party else [b"x-api-key", b"authorization"]
     if vendor == "google":
-        return b"x-goog-api-key"
-    return b"api-key" if route.upstream.is_azure or "/openai/deployments/" in path else b"authorization"
+        return [b"x-goog-api-key"]
+    return [b"api-key" if route.upstream.is_azure or "/openai/deployments/" in path else b"authorization"]

@@ -132,6 +132,8 @@ class _Request:
             raise Refusal("no_route", "this endpoint is the gateway's own; GATEWAY_ADMIN_LISTEN says where it is")
         if self.headers.get(b"upgrade", b"").lower() == b"websocket":
             raise Refusal("upgrade_unsupported", "WebSockets would pass the guards by; use HTTP")
+        if self._scope["method"] == "TRACE":
+            raise Refusal("invalid_request", "TRACE would show the upstream's key")
         try:
             b"\n".join([value for _, value in headers]).decode()
         except UnicodeDecodeError:
@@ -171,7 +173,8 @@ class _Request:
 
     def _model(self, fields: JsonObject) -> str | None:
         in_body = None if self.dialect.vendor == "google" else fields.get("model")
-        named = in_body if isinstance(in_body, str) else paths.model_in(self._path)
+        # Azure and Vertex serve the model in the path, whatever the body says.
+        named = paths.model_in(self._path) or (in_body if isinstance(in_body, str) else None)
         if named and len(named) > _MAX_MODEL_CHARACTERS:
             raise Refusal("invalid_request", f"the model's name is longer than {_MAX_MODEL_CHARACTERS} characters")
         return named

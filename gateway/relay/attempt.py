@@ -18,7 +18,7 @@ from gateway.guards.deadlines import Deadlines
 from gateway.guards.failures import Refusal, own_failure, timed_out
 from gateway.guards.retry import read_status_error, with_advice
 from gateway.relay.call import Call, Upload
-from gateway.relay.timing import RESOLUTION_SECONDS, Alarm
+from gateway.relay.timing import RESOLUTION_SECONDS, Alarm, is_being_cancelled
 from gateway.relay.transport import Misconfigured
 from gateway.relay.upstreams import Upstreams
 
@@ -249,9 +249,8 @@ class Attempt:
 
     def _explain(self, error: httpx.RequestError | asyncio.CancelledError) -> Failure:
         """Why a wait for the upstream broke off. Raises if it was cancelled from further out."""
-        task = asyncio.current_task(self._loop)
         # A library may answer a cancellation with an error of its own.
-        if isinstance(error, asyncio.CancelledError) or (task and task.cancelling()):
+        if isinstance(error, asyncio.CancelledError) or is_being_cancelled():
             return self._alarm.claim()
         if isinstance(error, httpx.ConnectTimeout):
             return timed_out("connect_timeout", self.route.connect_timeout, self.route)

@@ -12,6 +12,11 @@ RESOLUTION_SECONDS = 0.001
 _LATE_SECONDS = 0.05
 
 
+def is_being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
+
+
 class Alarm(Generic[_Reason]):
     """Calls *check* when it is due, and interrupts a task on its behalf.
 

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.support.apis import APIS
+from tests.support.apis import APIS, request_for
 from tests.support.virtual import (
     CONNECT_TIMEOUT,
     ENDING,
@@ -273,3 +273,19 @@ async def test_a_steady_load_on_a_dead_upstream_stays_within_the_budget():
     # A retry is paid for when the attempt before it fails.
     paid_at = [attempt.ended_at for run in runs for attempt in run.record.attempts[:-1]]
     assert 100 < max(sum(start <= at < start + 10 for at in paid_at) for start in paid_at) <= 100 + 0.2 * 200
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/embeddings"])
+def test_every_attempt_names_only_the_model_that_chose_its_route(path):
+    routed = {"routes": {"cheap": [refusal(503)]}, "routes__cheap__models": "m"}
+    run = play(answer(), path=path, stream=False, fields={"MODEL": "dear"}, **routed)
+    assert [(exchange.route, b"dear" in exchange.request.content) for exchange in run.exchanges] == [
+        ("cheap", False)
+    ] * 3
+
+
+@pytest.mark.parametrize("settings", [{}, {"token_field": "max_tokens"}])
+def test_every_attempt_sends_the_clients_own_bytes_where_no_rule_applies(settings):
+    run = play(refusal(503), fields={"max_tokens": 5}, **settings)
+    sent = json.dumps(request_for("chat", max_tokens=5)[1]).encode()
+    assert [exchange.request.content for exchange in run.exchanges] == [sent] * 3

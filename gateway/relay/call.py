@@ -127,18 +127,28 @@ class Call:
         """
         fields, ceiling = self.dialect.token_fields, self.ceiling_on(route)
         if fields is None:
-            return self.body.encode() if self.body.fields and self.route.models else None
-        renames = fields.selectable and route.token_field != "auto"
+            return self._with_one_model().encode() if self.body.fields and self.route.models else None
+        renames = (
+            fields.selectable
+            and route.token_field != "auto"
+            and any(name != route.token_field for name in self.body.spellings(*fields.names))
+        )
         if ceiling == OFF and not (route.model or self.route.models or renames or self.is_link):
             return None
-        body = self.body.copy()
-        if route.model and ("model" in body.fields or not paths.model_in(self.path)):
-            body.set("model", route.model)
-        if "model" in body.fields:
-            for spelling in set(body.spellings("model")) - {"model"}:
-                del body.fields[spelling]
+        sets_model = route.model and ("model" in self.body.fields or not paths.model_in(self.path))
+        body = self._with_one_model(route.model if sets_model else None)
         if renames:
             rename_limit(body, fields, route.token_field)
         if ceiling != OFF:
             apply_ceiling(body, fields, ceiling, route)
         return body.encode()
+
+    def _with_one_model(self, replacement: str | None = None) -> JsonObject:
+        """A copy of the body. Some servers read `MODEL` too, which would outvote the name that chose the route."""
+        body = self.body.copy()
+        if replacement:
+            body.set("model", replacement)
+        if "model" in body.fields:
+            for spelling in set(body.spellings("model")) - {"model"}:
+                del body.fields[spelling]
+        return body

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from gateway.relay.transport import Misconfigured
 from tests.support.apis import APIS
 from tests.support.virtual import (
     CONNECT_TIMEOUT,
@@ -12,6 +13,7 @@ from tests.support.virtual import (
     OPENING,
     REFUSED,
     RESET,
+    Step,
     answer,
     error,
     in_virtual_time,
@@ -46,6 +48,8 @@ def test_a_fallback_follows_the_last_attempt_without_a_wait(api, stream):
     [
         ([HANG], 600),
         ([CONNECT_TIMEOUT], 0),
+        ([Step("fail", Misconfigured)], 0),
+        (refusal(402), 0),
         (refusal(429, "insufficient_quota"), 0),
         (refusal(429, headers={"retry-after": "11"}), 0),
         (refusal(400, "context_length_exceeded"), 0),

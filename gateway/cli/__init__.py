@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gateway.config.settings import SECRETS, ProcessSettings, RouteSettings, SettingsError
-from gateway.config.sources import ALL_NAMES
+from gateway.config.sources import ALL_NAMES, closest_name
 
 ENV_FILE = Path(".env")
 _COMMANDS = {
@@ -22,6 +22,9 @@ _COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        # argparse quotes the word that it took for the command: in `gateway --api-key KEY serve`, the key.
+        if "invalid choice" in message:
+            message = f"start with a command: {', '.join(_COMMANDS)}"
         self.exit(2, f"gateway: {message}; see `{self.prog} --help`\n")
 
 
@@ -63,19 +66,30 @@ def flags_of(arguments: argparse.Namespace) -> dict[str, str]:
     return {name: text for name in ALL_NAMES if (text := getattr(arguments, name, None)) is not None}
 
 
+def _describe_unknown(words: list[str], arguments: argparse.Namespace) -> str:
+    """Names only flags: the value after a mistyped one may be a key."""
+    if not (flag := next((word.partition("=")[0] for word in words if word.startswith("--")), None)):
+        return "a value has no flag before it"
+    name = flag[2:].lower().replace("-", "_")
+    meant = "listen" if name in ("host", "port") else closest_name(name)
+    if meant and meant in arguments and (spelt := "--" + meant.replace("_", "-")) != flag:
+        return f"unknown flag {flag}: use {spelt}"
+    return f"unknown flag {flag}"
+
+
 def main() -> NoReturn:
     parser = _parser()
     arguments, unknown = parser.parse_known_args()
     if unknown:
-        # The value after a mistyped flag may be a key.
-        flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
-        parser.error(f"unknown flag {flags[0]}" if flags else "a value has no flag before it")
+        command = f"gateway {arguments.command}" if arguments.command else "gateway"
+        _Parser(prog=command).error(_describe_unknown(unknown, arguments))
     if arguments.version:
         print(importlib.import_module("importlib.metadata").version("llm-stream-gateway"))
         sys.exit(0)
     if arguments.command is None:
         parser.print_help()
         sys.exit(2)
+    os.environ.pop("OTEL_PROPAGATORS", None)  # Importing FastAPI fails if this names one that is not installed.
     try:
         status = importlib.import_module(f"gateway.cli.{arguments.command}").run(arguments)
         sys.stdout.flush()

@@ -1,5 +1,6 @@
 import argparse
 import os
+import sys
 
 from pydantic import BaseModel
 
@@ -11,6 +12,7 @@ from gateway.config.sources import Given
 
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(flags_of(arguments), os.environ, ENV_FILE)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     for name, route in config.routes.by_name.items():
         _print_section(f"route {name}", route, config.given[name])
     _print_section("process", config.process, config.given[DEFAULT_ROUTE])

@@ -17,8 +17,8 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         connection.request("GET", "/readyz")
         problem = "" if (status := connection.getresponse().status) == 200 else f"/readyz answered {status}"
-    except (OSError, http.client.HTTPException) as error:
-        problem = type(error).__name__
+    except (OSError, UnicodeError, http.client.HTTPException) as error:
+        problem = getattr(error, "strerror", None) or type(error).__name__
     if problem:
         print(f"gateway: {address} is not ready: {problem}", file=sys.stderr)
         return 1

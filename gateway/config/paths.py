@@ -6,9 +6,12 @@ from urllib.parse import quote, unquote
 from gateway.config.values import BaseUrl
 
 _ORDINARY = re.compile(r"(/[\w@:-][\w.@:-]*)+", re.ASCII)
-_VERSION = re.compile(r"/v\d+(?:(?:alpha|beta)\d*)?(?=/|$)")
+_VERSION = re.compile(r"/v1(?:(?:alpha|beta)\d*)?(?=/|$)")
 _ENDS_IN_VERSION = re.compile(_VERSION.pattern + "$")
-_MODEL_IN_PATH = re.compile(r"(?i)(?<=/models/).+(?=(?::|%3a)\w+$)|(?<=/openai/deployments/)[^/]+")
+# The atomic group keeps a path that repeats /models/ from taking quadratic time.
+_MODEL_IN_PATH = re.compile(r"(?i).*?/openai/deployments/([^/]+)|(?>.*?/models/)(.+):\w+$")
+# Some servers end the path or the segment at these and others read on, so no one endpoint is meant.
+_AMBIGUOUS = re.compile(r"[\x00-\x1f\x7f;?#]")
 
 
 class BadPath(ValueError):
@@ -26,8 +29,8 @@ def normalise(path: str) -> str:
             if not segments:
                 raise BadPath("the path leaves the upstream's base path")
             segments.pop()
-        elif "/../" in meaning + "/" or re.search(r"[\x00-\x1f\x7f]", meaning):
-            raise BadPath("the path hides a dot segment or a control character")
+        elif "/../" in meaning + "/":
+            raise BadPath("the path hides a dot segment")
         elif meaning:
             segments.append(segment)
     return "/" + "/".join(segments) + ("/" if segments and path.endswith("/") else "")
@@ -35,13 +38,19 @@ def normalise(path: str) -> str:
 
 def as_understood(path: str) -> str:
     """What the most lenient server, or a chain of them, would take the path to mean."""
+    return _decoded(path).lower()
+
+
+def _decoded(path: str) -> str:
     if _ORDINARY.fullmatch(path):
-        return path.lower()
+        return path
     decoded = unquote(unquote(unquote(path)))
     if unquote(decoded) != decoded:
         raise BadPath("the path is percent-encoded too many times over")
-    segments = (part.partition(";")[0].strip(" ") for part in re.split(r"[/\\]", re.split("[?#]", decoded)[0]))
-    return "".join("/" + segment for segment in segments if segment not in ("", ".")).lower()
+    if _AMBIGUOUS.search(decoded):
+        raise BadPath("the path has a semicolon, or an encoded ?, # or control character")
+    segments = (part.strip(" ") for part in re.split(r"[/\\]", decoded))
+    return "".join("/" + segment for segment in segments if segment not in ("", "."))
 
 
 def upstream_path(base: BaseUrl, path: str, *, sdk_adds_version: bool) -> str:
@@ -58,9 +67,14 @@ def upstream_path(base: BaseUrl, path: str, *, sdk_adds_version: bool) -> str:
 
 def model_in(path: str) -> str | None:
     """Gemini and Vertex name the model in the path, and Azure the deployment."""
-    match = _MODEL_IN_PATH.search(path)
-    return unquote(match[0]) if match else None
+    match = _MODEL_IN_PATH.match(_decoded(path))
+    return match[1] or match[2] if match else None
 
 
 def with_model(path: str, model: str) -> str:
-    return _MODEL_IN_PATH.sub(lambda _: quote(model.removeprefix("models/"), safe="@"), path, count=1)
+    """Works on the decoded path, so that no spelling keeps the client's own model."""
+    if not (match := _MODEL_IN_PATH.match(_decoded(path))):
+        return path
+    start, end = match.span(1 if match[1] else 2)
+    before, after = (quote(part, safe="/:@") for part in (match.string[:start], match.string[end:]))
+    return before + quote(model.removeprefix("models/"), safe="@") + after

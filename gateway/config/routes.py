@@ -3,11 +3,14 @@
 import fnmatch
 import re
 from collections.abc import Iterable
+from urllib.parse import parse_qsl
 
 from gateway.config.settings import DEFAULT_ROUTE, RouteSettings, variable_name
 from gateway.config.values import route_name
 
 CREDENTIAL_HEADERS = frozenset({b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key"})
+# Providers and the proxies before them each have a name of their own for a credential.
+_NAMES_A_SECRET = re.compile(r"(?i)(key|token|secret|password|auth|authorization|cookie)$|^(code|sig)$")
 
 
 class Route(RouteSettings):
@@ -19,10 +22,8 @@ class Route(RouteSettings):
 
     @property
     def holds_credential(self) -> bool:
-        return self.held_key is not None or any(
-            name in CREDENTIAL_HEADERS or name.endswith((b"-key", b"-token", b"-authorization"))
-            for name, _ in self.headers
-        )
+        names = [name.decode() for name, _ in self.headers] + [name for name, _ in parse_qsl(self.upstream.query)]
+        return self.held_key is not None or any(map(_NAMES_A_SECRET.search, names))
 
     def variable(self, setting: str) -> str:
         return variable_name(setting, self.name)

@@ -67,7 +67,7 @@ class RouteSettings(BaseModel):
     headers: Annotated[tuple[tuple[bytes, bytes], ...], PlainValidator(values.headers)] = Field(
         (), repr=False, description="Extra headers for the upstream: name=value,..."
     )
-    models: Annotated[tuple[str, ...], PlainValidator(values.items)] = Field(
+    models: Annotated[tuple[str, ...], PlainValidator(values.patterns)] = Field(
         (), description="Glob patterns: requests for these models take this route"
     )
     model: str | None = Field(None, description="Replaces the request's model")

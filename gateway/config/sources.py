@@ -2,10 +2,11 @@
 
 import difflib
 import io
+import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,11 @@ _SYNONYMS = {
     "max_bytes": "max_response_bytes",
     "upstream_api_key": "api_key",
     "upstream_base_url": "upstream",
+    "upstream_headers": "headers",
 }
+# Endings that other tools' names have, and ours do not: GATEWAY_IDLE_TIMEOUT_MS, GATEWAY_CONFIG_PATH.
+_FOREIGN_ENDING = re.compile(r"_(seconds|secs?|s|ms|file|path|addr|address)$")
+_UNEXPANDED = re.compile(r"\$[{(]\w+[})]|(^|[\s,:=])\$[A-Z]+_[A-Z_]+($|,)")
 # Kubernetes injects these for every Service whose name starts with "gateway".
 _SERVICE_LINK = re.compile(r"(^|_)(service_(host|port)|port$|port_\d+_)")
 
@@ -69,7 +74,7 @@ def read_sources(flags: Mapping[str, str], environment: Mapping[str, str], env_f
     merged = _merge(layers)
     for settings in merged.values():
         for name in SECRETS & settings.keys():
-            settings[name] = _follow_secret_file(settings[name])
+            settings[name] = _read_secret(settings[name])
     return merged
 
 
@@ -96,31 +101,34 @@ def _layer(entries: Iterator[tuple[str, str, Given]]) -> GivenSettings:
     return layer
 
 
-def _read_text(path: Path, named_by: object) -> str:
+def _read_text(path: str | Path, named_by: object) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise SettingsError(f"{named_by}: cannot read the file: {error.strerror}") from None
     except ValueError:
         raise SettingsError(f"{named_by}: save the file as UTF-8") from None
 
 
-def _follow_secret_file(given: Given) -> Given:
+def _read_secret(given: Given) -> Given:
     if not given.variable.lower().endswith(("_file", "-file")):
+        # As a client key, the variable's name would be one that anybody can guess.
+        if _UNEXPANDED.search(given.text):
+            raise SettingsError(f"{given} holds a variable's name, not its value: only ${{NAME}} in .env is expanded")
         return given
-    if not (secret := _read_text(Path(given.text).expanduser(), given).strip()):
+    if not (secret := _read_text(given.text, given).strip()):
         raise SettingsError(f"{given}: the file is empty; put the secret in it")
     return Given(secret, given.variable, given.source)
 
 
 def _read_env_file(path: Path) -> dict[str, str]:
     # Some projects keep a virtual environment under this name.
-    if not path.exists() or path.is_dir():
+    if not os.path.exists(path) or path.is_dir():
         return {}
     lines = []
     for binding in dotenv.parser.parse_stream(io.StringIO(text := _read_text(path, path))):
         ours = re.search(r"(?im)^[^#=\n]*?\b(gateway_\w+)", binding.original.string)
-        if ours and (binding.error or binding.value is None):
+        if ours and binding.error and closest_name(re.sub(r"^gateway_(routes__.+__)?", "", ours[1].lower())):
             raise SettingsError(f"{ours[1]} ({path}): write the line as NAME=value, with quotes closed")
         if not binding.error:
             lines.append(binding.original.string)
@@ -131,28 +139,34 @@ def _read_env_file(path: Path) -> dict[str, str]:
 
 
 def _read_variables(variables: Mapping[str, str], source: str) -> GivenSettings:
-    def entries() -> Iterator[tuple[str, str, Given]]:
-        for variable, text in variables.items():
-            given = Given(text, variable, source)
-            prefix, _, name = variable.lower().partition("_")
-            if prefix != "gateway":
-                if name in ALL_NAMES and _closest(prefix, ["gateway"]):
-                    raise SettingsError(f"{given} is not a setting: did you mean {variable_name(name)}?")
-            elif _SERVICE_LINK.search(name) or not text.strip():
-                continue
-            elif match := re.fullmatch(r"routes__(.+?)__(.+)", name):
-                yield _checked(route_name(match[1]), match[2], given)
-            elif name.startswith(("route_", "routes_")) and name.endswith(tuple(ROUTE_NAMES)):
-                raise SettingsError(f"{given} is not a setting: write GATEWAY_ROUTES__<NAME>__<SETTING>")
-            elif name in ALL_NAMES or _closest(name, ALL_NAMES):
-                yield _checked(DEFAULT_ROUTE, name, given)
-
-    return _layer(entries())
+    given = (Given(text, variable, source) for variable, text in variables.items() if text.strip())
+    return _layer(filter(None, map(_as_setting, given)))
 
 
-def _closest(name: str, known: list[str]) -> str | None:
+def _as_setting(given: Given) -> tuple[str, str, Given] | None:
+    """None for a variable that belongs to another program."""
+    prefix, _, name = given.variable.lower().partition("_")
+    if prefix != "gateway":
+        # LLMGATEWAY_API_KEY is another product's; GATWAY_API_KEY is a slip.
+        if name in ALL_NAMES and "gateway" not in prefix and difflib.get_close_matches(prefix, ["gateway"], cutoff=0.8):
+            raise SettingsError(f"{given} is not a setting: did you mean {variable_name(name)}?")
+        return None
+    if match := re.fullmatch(r"routes__(.+?)__(.+)", name):
+        return _checked(route_name(match[1]), match[2], given)
+    if _SERVICE_LINK.search(name):
+        return None
+    if name.startswith("routes__") or (re.search(r"^routes?_|.__", name) and name.endswith(tuple(ROUTE_NAMES))):
+        raise SettingsError(f"{given} is not a setting: write GATEWAY_ROUTES__<NAME>__<SETTING>")
+    return _checked(DEFAULT_ROUTE, name, given) if closest_name(name) else None
+
+
+def closest_name(name: str, known: list[str] = ALL_NAMES) -> str | None:
+    """The setting that *name* is, or was probably meant to be."""
+    if name in known:
+        return name
     matches = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
-    return _SYNONYMS.get(name) or (matches[0] if matches else None)
+    guesses = [_SYNONYMS.get(name), *matches, _FOREIGN_ENDING.sub("", name)]
+    return next((guess for guess in guesses if guess in known), None)
 
 
 def _checked(route: str, name: str, given: Given) -> tuple[str, str, Given]:
@@ -161,7 +175,7 @@ def _checked(route: str, name: str, given: Given) -> tuple[str, str, Given]:
         return route, name, given
     if name in ALL_NAMES:
         raise SettingsError(f"{given} applies to the whole process: set {variable_name(name)}")
-    if not (meant := _closest(name, known)):
+    if not (meant := closest_name(name, known)):
         raise SettingsError(f"{given} is not a setting: `gateway serve --help` lists them")
     spelt = variable_name(meant, route) if given.variable.upper().startswith("GATEWAY_") else meant
     raise SettingsError(f"{given} is not a setting: did you mean {spelt}?")
@@ -169,22 +183,25 @@ def _checked(route: str, name: str, given: Given) -> tuple[str, str, Given]:
 
 def _read_toml(config: Given) -> Iterator[tuple[str, str, Given]]:
     try:
-        document = tomllib.loads(_read_text(Path(config.text).expanduser(), config))
-    except tomllib.TOMLDecodeError as error:
+        document = tomllib.loads(_read_text(config.text, config))
+    except (ValueError, RecursionError) as error:
         raise SettingsError(f"{config}: not valid TOML: {error}") from None
     for key, value in document.items():
-        if key.lower() != "routes":
-            yield _checked(DEFAULT_ROUTE, route_name(key), Given(_as_text(value), key, config.text))
-        elif not isinstance(value, dict) or not all(isinstance(table, dict) for table in value.values()):
+        if key.lower() not in ("routes", "route"):
+            yield _toml_entry(DEFAULT_ROUTE, key, value, Given("", key, config.text))
+        elif key.lower() == "route" or not isinstance(value, dict) or {type(t) for t in value.values()} - {dict}:
             raise SettingsError(f"{key} ({config.text}): write each route as a [routes.<name>] table")
         else:
             for route, table in value.items():
                 for name, entry in table.items():
-                    given = Given(_as_text(entry), f"{key}.{route}.{name}", config.text)
-                    yield _checked(route_name(route), route_name(name), given)
+                    yield _toml_entry(route_name(route), name, entry, Given("", f"{key}.{route}.{name}", config.text))
 
 
-def _as_text(value: Any) -> str:
+def _toml_entry(route: str, key: str, value: Any, place: Given) -> tuple[str, str, Given]:
+    """Writes the value as a variable would have it, so that one parser serves every source."""
+    _, name, _ = _checked(route, route_name(key), place)
     if isinstance(value, dict):
-        return "\n".join(f"{name}={entry}" for name, entry in value.items())
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        if not (form := {"headers": '{}="{}"', "client_keys": "{}:{}"}.get(name)):
+            raise SettingsError(f"{place}: write it as {name} = <value>, not as a table")
+        value = [form.format(*pair) for pair in value.items()]
+    return route, name, replace(place, text=",".join(map(str, value)) if isinstance(value, list) else str(value))

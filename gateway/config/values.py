@@ -26,8 +26,12 @@ _BYTES = {
     **{f"{prefix}i{b}": 1024**power for power, prefix in enumerate("kmg", 1) for b in ("", "b")},
 }
 _HEADER_NAME = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"
+# A comma starts a new header only before `name=`, so that values can be lists themselves.
+_HEADER = re.compile(
+    rf'[\s,]*({_HEADER_NAME})\s*= *(?:"([ -~]*?)"|([ -~]*?))(?=\s*[,\n][\s,]*{_HEADER_NAME}\s*=|[\s,]*\Z)'
+)
 _PRINTABLE = re.compile(r"[ -~]+")
-_ENDPOINTS = ("/completions", "/responses", "/v1/messages", "/embeddings")
+_ENDPOINTS = ("/completions", "/responses", "/v1/messages", "/embeddings", "generatecontent")
 
 
 def _is_off(text: str) -> bool:
@@ -62,7 +66,9 @@ def size_limit(text: str) -> float:
     match = re.fullmatch(_NUMBER + r"\s*([a-z]*)", text.lower())
     if match and match[2] in _BYTES:
         size = float(match[1].replace("_", "")) * _BYTES[match[2]]
-        if size == 0 or size.is_integer() or (match[2] and 1 <= size < OFF):
+        # Bytes have no fraction: 64.000 is somebody's way of writing 64000.
+        is_whole = "." not in match[1].removesuffix(".0") or _BYTES[match[2]] > 1
+        if is_whole and (size == 0 or 1 <= size < OFF):
             return int(size) or OFF
     raise ValueError("use a size such as 4096, 64KB or 1MiB, or off")
 
@@ -114,6 +120,14 @@ def items(text: str) -> tuple[str, ...]:
     return tuple(item for part in re.split(r"[,\n]", text) if (item := part.strip()))
 
 
+def patterns(text: str) -> tuple[str, ...]:
+    listed = items(text)
+    # Each of these is a list in some other syntax, which as a pattern would match nothing.
+    if any(re.search(r"""[\s;"']""", pattern) for pattern in listed):
+        raise ValueError("use patterns separated by commas, without quotes, such as gpt-*,o3; ? matches a space")
+    return listed
+
+
 def route_name(text: str) -> str:
     return text.lower().replace("-", "_")
 
@@ -138,15 +152,14 @@ def api_key(text: str) -> str:
 
 
 def headers(text: str) -> tuple[tuple[bytes, bytes], ...]:
+    matches = list(_HEADER.finditer(text))
+    if not matches or not re.fullmatch(r"[\s,]*", _HEADER.sub("", text)):
+        raise ValueError("use name=value,name=value, in ASCII")
     found = []
-    # A comma starts a new header only before `name=`, so that values can be lists themselves.
-    for entry in re.split(rf"\s*[,\n]\s*(?={_HEADER_NAME}\s*=)", text.strip(",")):
-        match = re.fullmatch(rf"({_HEADER_NAME})\s*=\s*([ -~]*)", entry.strip())
-        if not match:
-            raise ValueError("use name=value,name=value, in ASCII")
-        if match[1].lower() in ("content-length", "content-encoding", "transfer-encoding", "connection"):
-            raise ValueError(f"remove {match[1].lower()}, which describes the connection or the body")
-        found.append((match[1].lower().encode(), match[2].encode()))
+    for match in matches:
+        if (name := match[1].lower()) in ("content-length", "content-encoding", "transfer-encoding", "connection"):
+            raise ValueError(f"remove {name}, which describes the connection or the body")
+        found.append((name.encode(), (match[2] or match[3] or "").encode()))
     return tuple(found)
 
 
@@ -155,8 +168,8 @@ def client_keys(text: str) -> dict[bytes, str]:
     named = {}
     for position, entry in enumerate(items(text), 1):
         name, key = map(str.strip, entry.split(":", 1)) if ":" in entry else (f"client-{position}", entry)
-        if not name or not re.fullmatch(r"[!-~]+", key):
-            raise ValueError("use key or name:key, separated by commas, with keys in ASCII and no spaces")
+        if not (name and name.isprintable() and re.fullmatch(r"[!-~]+", key)) or re.search("[\"']", entry):
+            raise ValueError("use key or name:key, separated by commas, in ASCII, with no spaces or quotes")
         named[key.encode()] = name
     if not named:
         raise ValueError("list at least one key")
@@ -221,12 +234,15 @@ def base_url(text: str) -> BaseUrl:
     except ValueError:
         raise ValueError(advice) from None
     default_port = {"http": 80, "https": 443}.get(url.scheme)
-    if not (default_port and re.fullmatch(r"[\w.:-]+", host) and re.fullmatch(r"[!-~]*", url.path + url.query)):
+    is_well_formed = re.fullmatch(r"[\w.:-]+", host) and re.fullmatch(r"[!-~]*", url.path + url.query)
+    if not (default_port and is_well_formed) or port == 0:
         raise ValueError(advice)
+    if re.search(r",https?://", url.path):
+        raise ValueError("use one URL; give each further one a route of its own, and list those in FALLBACKS")
     if url.username or url.password:
         raise ValueError("move the credentials out of the URL, into API_KEY or HEADERS")
     path = url.path.rstrip("/")
-    if path.endswith(_ENDPOINTS):
+    if path.lower().endswith(_ENDPOINTS):
         raise ValueError("use the base URL, without the endpoint that the SDK appends")
     authority = str(Address(host, port or default_port)).removesuffix(f":{default_port}")
     return BaseUrl(f"{url.scheme}://{authority}", host, path, url.query)

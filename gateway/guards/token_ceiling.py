@@ -12,18 +12,21 @@ _MIN_THINKING_BUDGET = 1024
 
 def requested_limit(body: JsonObject, fields: TokenFields) -> float:
     """The lowest limit in the body itself; infinite if it has none."""
-    names = body.spellings(*fields.names, *fields.overrides)
-    return min((_read_limit(body, name) or math.inf for name in names), default=math.inf)
+    return min(_stated(body, *fields.names, *fields.overrides).values(), default=math.inf)
 
 
 def apply_ceiling(body: JsonObject, fields: TokenFields, ceiling: float, route: Route) -> None:
+    limit = max(int(ceiling), fields.minimum)
     if not fields.within:
-        return _lower(body, fields, ceiling, route)
-    for name in body.spellings(*fields.within) or fields.within[:1]:
-        holder = body.child(name) if body.has(name) else JsonObject({})
+        return _lower(body, fields, limit, route)
+    names = body.spellings(*fields.within)
+    if body.fields.keys().isdisjoint(fields.within):
+        names.append(fields.within[0])
+    for name in names:
+        holder = _child(body, name) if body.has(name) else JsonObject({})
         if holder is None:
             raise Refusal("invalid_request", f"{name} must be an object")
-        _lower(holder, fields, ceiling, route)
+        _lower(holder, fields, limit, route)
         body.set(name, holder)
     return None
 
@@ -49,23 +52,40 @@ def _read_limit(holder: JsonObject, name: str) -> float | None:
     return limit if limit >= 0 else math.inf
 
 
-def _lower(holder: JsonObject, fields: TokenFields, ceiling: float, route: Route) -> None:
-    limit = max(int(ceiling), fields.minimum)
+def _stated(holder: JsonObject, *names: str) -> dict[str, float]:
+    return {name: asked for name in holder.spellings(*names) if (asked := _read_limit(holder, name)) is not None}
+
+
+def _child(holder: JsonObject, name: str) -> JsonObject | None:
+    try:
+        return holder.child(name)
+    except RecursionError:
+        # The body as a whole was parsed with a little more stack to spare.
+        raise Refusal("invalid_request", "the request body is nested too deeply") from None
+
+
+def _lower(holder: JsonObject, fields: TokenFields, limit: int, route: Route) -> None:
     aliases = holder.spellings(*fields.names)
-    stated = {name: asked for name in aliases if (asked := _read_limit(holder, name)) is not None}
-    lowered = [name for name, asked in stated.items() if asked > limit]
-    for name in holder.spellings(*fields.overrides):
-        if (asked := _read_limit(holder, name)) is None or asked > limit:
-            lowered.append(name)
-    # A null beside a stated limit stays null: a number there would be a second limit field, which
-    # OpenAI refuses, and which would beat the client's lower one elsewhere.
-    if not stated.keys() & fields.names and (aliases or limit < (fields.default or math.inf)):
+    stated = _stated(holder, *fields.names)
+    lowest = int(min([limit, *stated.values()]))
+    changes = {}
+    for name in holder.spellings(*fields.names, *fields.overrides):
+        if (asked := _read_limit(holder, name)) is not None:
+            if asked > limit:
+                changes[name] = limit
+        # An ordinary field's null stays, as a second number is refused by OpenAI. Any other null
+        # could erase the client's own limit, and the ceiling in its place could raise it.
+        elif name not in fields.names:
+            changes[name] = lowest
+    if stated.keys().isdisjoint(fields.names) and (aliases or limit < (fields.default or math.inf)):
         added = _field_to_add(fields, route, aliases)
-        holder.set(added, int(min([limit, *stated.values()])))
-        _lower_budgets(holder, fields, limit, route)
-    for name in lowered:
-        holder.set(name, limit)
-    if lowered:
+        if added not in aliases:
+            for name in fields.names:
+                holder.fields.pop(name, None)  # It is null, and must not stand beside the new field.
+        changes[added] = lowest
+    for name, value in changes.items():
+        holder.set(name, value)
+    if changes:
         _lower_budgets(holder, fields, limit, route)
 
 
@@ -79,7 +99,7 @@ def _field_to_add(fields: TokenFields, route: Route, present: list[str]) -> str:
 
 def _lower_budgets(holder: JsonObject, fields: TokenFields, limit: int, route: Route) -> None:
     for object_name in holder.spellings(*fields.budget_objects):
-        if (thinking := holder.child(object_name)) is None:
+        if (thinking := _child(holder, object_name)) is None:
             continue
         for name in thinking.spellings(*fields.budget_names):
             # A negative budget lets the model choose.

@@ -59,10 +59,11 @@ async def _fetch(call: Call, route: Route, upstreams: Upstreams) -> list[dict[st
     attempt = Attempt(call, route, upstreams, role="first")
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
-            failure = await attempt.open(release_at=0)
+            if failure := await attempt.open(release_at=0):
+                return failure
+            document = loads_or_none(b"".join(event.raw for event in await attempt.read()))
     except TimeoutError:
         return own_failure("upstream_unreachable", f"the upstream listed no models within {_PATIENCE_SECONDS}s")
-    if failure:
-        return failure
-    document = loads_or_none(b"".join(event.raw for event in await attempt.read()))
+    finally:
+        await attempt.close()
     return as_dicts(as_dict(document).get("data") or as_dict(document).get("models") or document)

@@ -1,0 +1,136 @@
+"""Each target takes arbitrary bytes and asserts what must hold for all of them."""
+
+import json
+
+from gateway.dialects.decoder import ResponseDecoder
+from gateway.dialects.detect import detect
+from gateway.dialects.framing import ArrayFramer, SseFramer
+from gateway.dialects.jsontext import dumps
+from gateway.guards.byte_cap import ByteCap
+from gateway.guards.failures import Refusal, own_failure
+from gateway.relay.call import Call
+from gateway.server.body import parse
+from gateway.simulator.behaviour import parse_behaviour
+from gateway.simulator.script import whole_answer
+from gateway.simulator.wire.chat import ChatWire, CompletionsWire
+from gateway.simulator.wire.gemini import GeminiWire
+from gateway.simulator.wire.messages import MessagesWire
+from gateway.simulator.wire.responses import ResponsesWire
+from gateway.telemetry.record import Record
+from tests.support.gateway import config_of
+
+CEILING = 2000
+WIRES = {
+    "/v1/chat/completions": ChatWire,
+    "/v1/completions": CompletionsWire,
+    "/v1/responses": ResponsesWire,
+    "/v1/messages": MessagesWire,
+    "/v1beta/models/m:streamgeneratecontent": GeminiWire,
+}
+DIALECTS = [(path, detect("POST", path, "alt=sse", {})) for path in WIRES]
+ROUTE = config_of(upstream="http://127.0.0.1", max_output_tokens=CEILING, max_repeat_bytes=64).routes.default
+
+
+def _in_reads(data, size):
+    return [data[start : start + size] for start in range(0, len(data), size)]
+
+
+def framer(data):
+    """No byte is lost, and read boundaries change no frame."""
+    size, body = data[0] % 7 + 1 if data else 1, data[1:]
+    for kind in (SseFramer, ArrayFramer):
+        whole, split = kind(), kind()
+        frames = whole.feed(body)
+        assert b"".join(frames) + whole.pending == body
+        assert [frame for read in _in_reads(body, size) for frame in split.feed(read)] == frames
+        for frame in frames:
+            whole.fields(frame)
+
+
+def _decode(dialect, reads):
+    decoder, events = ResponseDecoder(dialect.reader(), arrays_stream=dialect.arrays_stream), []
+    for read in reads:
+        events += decoder.feed(read)
+        if decoder.failure:
+            break
+    else:
+        events += decoder.finish(cleanly=True)
+    decoder.reader.tokens()
+    return events, decoder
+
+
+def readers(data):
+    """Nothing raises, read boundaries change nothing, and any position has a heartbeat and an error ending."""
+    (_, dialect), size, body = DIALECTS[data[0] % 5 if data else 0], data[0] // 5 + 1 if data else 1, data[1:]
+    events, decoder = _decode(dialect, [body] if body else [])
+    split_events, split_decoder = _decode(dialect, _in_reads(body, size))
+    assert [(e.raw, e.kind, e.size) for e in events] == [(e.raw, e.kind, e.size) for e in split_events]
+    assert (decoder.complete, bool(decoder.failure)) == (split_decoder.complete, bool(split_decoder.failure))
+    assert all(event.size >= 0 for event in events)
+    ByteCap(ROUTE).admit(events)
+    failure = decoder.failure or own_failure("idle_timeout", "silence")
+    assert 400 <= failure.status <= 599
+    dumps(dialect.error_document(failure))
+    position = events[-1].position if events else None
+    assert dialect.heartbeat(position) and dialect.error_ending(failure, position)
+
+
+def _lenient_loads(text):
+    return json.loads(text, parse_int=float, parse_constant=str)
+
+
+def rewriter(data):
+    """A body is refused, or goes out as JSON with a limit under the ceiling and all else unchanged."""
+    (path, dialect), content = DIALECTS[data[0] % 5 if data else 0], data[1:]
+    try:
+        body = parse(content)
+        record = Record("POST", dialect.name, 0)
+        call = Call(
+            method="POST",
+            path=path,
+            query="",
+            headers=[],
+            dialect=dialect,
+            route=ROUTE,
+            addressed=ROUTE,
+            record=record,
+            content=content,
+            body=body,
+        )
+        for question in (dialect.streams, dialect.text_idle_seconds, dialect.has_side_effects, dialect.is_pinned):
+            question(body)
+        sent = b"".join(call.for_upstream(ROUTE, ()).stream)
+        before, after = _lenient_loads(content.decode("utf-8-sig")), _lenient_loads(sent.decode())
+    except (Refusal, RecursionError):
+        return
+    fields = dialect.token_fields
+    touched = {name.casefold() for name in (*fields.names, *fields.overrides, *fields.within, *fields.budget_objects)}
+    assert {k: v for k, v in before.items() if k.casefold() not in touched} == {
+        k: v for k, v in after.items() if k.casefold() not in touched
+    }
+    for holder in [after[name] for name in fields.within if name in after] or [after]:
+        limits = [float(holder[name]) for name in fields.names if holder.get(name) is not None]
+        assert all(0 <= limit <= CEILING for limit in limits)
+        assert limits or fields.default
+
+
+def seeds(target):
+    """Healthy inputs to mutate, each behind the byte that picks its dialect."""
+    for number, make_wire in enumerate(WIRES.values()):
+        if target is rewriter:
+            limits = '"max_tokens":5000,"max_completion_tokens":null,"n_predict":-1,"max_output_tokens":1e9'
+            gemini = '"generationConfig":{"maxOutputTokens":9000,"thinkingConfig":{"thinkingBudget":8000}}'
+            others = '"thinking":{"budget_tokens":4000},"tools":[{"type":"mcp"}],"input":[{"id":"a"}],"stream":true'
+            for odd in ('"x":"é"', r'"x":[NaN,"\ud83d"]'):
+                yield bytes([number]) + f'{{"model":"m",{limits},{gemini},{others},{odd}}}'.encode()
+            continue
+        deltas = whole_answer(parse_behaviour("words=1,reasoning=1,tool=1,image=8"))
+        wires = [make_wire("m"), *([GeminiWire("m", as_array=True)] if make_wire is GeminiWire else [])]
+        for wire in wires:
+            events = [*wire.opening(), *(e for delta in deltas for e in wire.delta(*delta)), *wire.closing("tool", 3)]
+            whole = [dumps(wire.document(list(deltas[:3]), "stop", 3)), wire.keepalive + wire.error_event(429, None)]
+            for body in (b"".join(events), *events, *whole):
+                yield bytes([number]) + body
+
+
+TARGETS = {target.__name__: target for target in (framer, readers, rewriter)}

@@ -1,0 +1,86 @@
+"""Requests and responses of each dialect as plain bytes, read without any of the gateway's code.
+
+The benchmark and the soak check every response with this; an SDK would be slower than the gateway.
+"""
+
+import json
+from dataclasses import dataclass
+
+DIALECTS = ("chat", "completions", "responses", "messages", "gemini")
+
+
+def request_for(dialect, model, *, stream, turns=("Hello",)):
+    """The path and the body."""
+    roles = ["user", "assistant"] * len(turns)
+    messages = [{"role": role, "content": text} for role, text in zip(roles, turns, strict=False)]
+    if dialect == "gemini":
+        verb = "streamGenerateContent?alt=sse" if stream else "generateContent"
+        contents = [{"role": turn["role"], "parts": [{"text": turn["content"]}]} for turn in messages]
+        return f"/v1beta/models/{model}:{verb}", json.dumps({"contents": contents}, ensure_ascii=False).encode()
+    path, fields = {
+        "chat": ("/v1/chat/completions", {"messages": messages}),
+        "completions": ("/v1/completions", {"prompt": "".join(turns), "max_tokens": 2_000_000}),
+        "responses": ("/v1/responses", {"input": messages}),
+        "messages": ("/v1/messages", {"messages": messages, "max_tokens": 2_000_000}),
+    }[dialect]
+    return path, json.dumps({"model": model, **fields, "stream": stream}, ensure_ascii=False).encode()
+
+
+@dataclass
+class Reading:
+    text: str = ""
+    is_finished: bool = False
+    error: dict | None = None
+    openings: int = 0
+    malformed: int = 0
+
+
+def documents_in(body):
+    """The JSON of each event, or of the whole body; None for a payload that is not JSON."""
+    lines = [line[5:] for line in body.splitlines() if line.startswith(b"data:")]
+    for payload in lines or [body] * bool(body.strip()):
+        if payload.strip() != b"[DONE]":
+            try:
+                yield json.loads(payload)
+            except ValueError:
+                yield None
+
+
+def text_in(document):
+    kind = document.get("type")
+    if kind == "response.output_text.delta":
+        return document["delta"]
+    if kind == "content_block_delta":
+        return document["delta"].get("text", "")
+    parts = [
+        *(document["content"] if kind == "message" else []),
+        *(part for item in document.get("output", []) for part in item.get("content", [])),
+        *(part for candidate in document.get("candidates", []) for part in candidate["content"]["parts"]),
+        *(
+            {"text": choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get("content")}
+            for choice in document.get("choices", [])
+        ),
+    ]
+    return "".join(part.get("text") or "" for part in parts if not part.get("thought"))
+
+
+def read(body):
+    reading, texts = Reading(), []
+    for document in documents_in(body):
+        if document is None:
+            reading.malformed += 1
+            continue
+        assert reading.error is None, "an event follows the error"
+        reading.error = document.get("error")
+        texts.append(text_in(document))
+        choices = [*document.get("choices", []), *document.get("candidates", []), document]
+        reading.openings += document.get("type") in ("message_start", "response.created") or any(
+            (choice.get("delta") or {}).get("role") for choice in choices[:-1]
+        )
+        reading.is_finished |= (
+            any(choice.get("finish_reason") or choice.get("finishReason") for choice in choices)
+            or document.get("type") in ("message", "message_delta", "response.completed", "response.incomplete")
+            or document.get("object") == "response"
+        )
+    reading.text = "".join(texts)
+    return reading

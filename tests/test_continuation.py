@@ -278,7 +278,8 @@ def useless_links(api):
         (reply(*events_of(api, "Sure! ", TAIL, REST), then=HANG), "no_overlap"),
         (says(api, CALL, finish="tool"), "no_overlap"),
         (reply(*events_of(api, ("reasoning", "Hmm. " * 300)), then=HANG), "no_overlap"),
-        (says(api, TAIL, finish="stop"), "nothing_new"),
+        (says(api, TAIL, "</", "tail>", finish="stop"), "no_overlap"),
+        (says(api, TAIL, "\n", finish="stop"), "nothing_new"),
         (says(api, finish="stop"), "nothing_new"),
         (says(api, "harbour all"), "links_spent"),
     ]
@@ -307,7 +308,7 @@ async def test_a_link_that_is_cut_within_its_overlap_is_followed_by_another(star
 
 
 @both_apis
-@pytest.mark.parametrize("new_text", [REST, ""])
+@pytest.mark.parametrize("new_text", [REST, "\n", ""])
 async def test_a_link_may_end_in_a_tool_call(start_upstream, start_gateway, api, new_text):
     link = says(api, ("reasoning", "Hmm."), TAIL + new_text, CALL, finish="tool")
     upstream = await start_upstream(says(api, FIRST), link)

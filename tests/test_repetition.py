@@ -68,6 +68,12 @@ def test_a_loop_trips_at_its_last_allowed_byte(period):
     assert tripping_delta("Start:" + pattern_of(period) * (2 * LIMIT // period)) == len("Start:") + LIMIT - 1
 
 
+@pytest.mark.parametrize("pattern", ["a", "abc", "abcdefgh"])
+def test_it_does_not_matter_where_a_loop_starts(pattern):
+    for start in range(150):
+        assert tripping_delta(pattern_of(200)[:start] + pattern * 64, limit=64) == start + 63
+
+
 def test_a_pattern_longer_than_an_eighth_of_the_limit_is_no_loop():
     assert tripping_delta([pattern_of(513)] * 100) is None
 

@@ -116,6 +116,17 @@ def test_a_doubtful_overlap_is_not_guessed_at(written, link):
     assert joined(written, link, sizes=(len(link) // 20 + 1,)) is None
 
 
+@pytest.mark.parametrize("after", ["", " \n", "</tail>", "\n\n<tail>until the wind dropped.</tail>", "</ta"])
+@pytest.mark.parametrize("sizes", [(1,), (1000,)])
+def test_a_link_that_only_quotes_the_request_is_not_joined(after, sizes):
+    assert joined(PROSE, "until the wind dropped." + after, sizes) is None
+
+
+@pytest.mark.parametrize("after", ["</table>", "\n<b>", " " * 1000])
+def test_what_only_looks_like_a_quote_at_first_is_kept(after):
+    assert joined(PROSE, "until the wind dropped." + after) == after
+
+
 def test_twelve_bytes_are_an_overlap():
     assert joined(PROSE, "ind dropped. By noon") == " By noon"
 

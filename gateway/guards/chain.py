@@ -51,6 +51,10 @@ class Chain:
         return len(self._text) + sum(len(event.raw) for event in self.ending)
 
     @property
+    def link_is_joined(self) -> bool:
+        return self._link.seam is None or self._link.seam.found
+
+    @property
     def link_is_useless(self) -> bool:
         seam = self._link.seam
         # The cap never sees what is dropped, so it would not stop a link that reasons for ever.
@@ -97,7 +101,7 @@ class Chain:
         )
         self._earlier_usage = sum_usage(self._earlier_usage, usage)
         cause = ("interruption" if failure.may_pass else None) if failure else "length" if hit_limit else None
-        if link.seam is None or link.seam.found:
+        if self.link_is_joined:
             self.failure, self.cause = failure, cause if cause in self._causes else None
         elif self.link_is_useless:
             self.give_up("no_overlap")
@@ -111,9 +115,7 @@ class Chain:
 
     def _splice(self, event: Event, seam: Seam, usage: dict[str, Any]) -> list[Event]:
         was_found = seam.found
-        text = seam.feed(_text_of(event))
-        if not seam.found and _obstacle_in(event) == "tool_call":
-            text = seam.finish()
+        text = seam.feed(_text_of(event), is_last=not was_found and _obstacle_in(event) == "tool_call")
         if not seam.found:
             return []
         if not was_found:

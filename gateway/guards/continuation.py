@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from gateway.dialects.jsontext import JsonObject, utf8
-from gateway.guards.seam import only_overlap
+from gateway.guards.seam import TAIL_TAGS, only_overlap
 
 # Long enough to be told from an accident, and short enough to be repeated faithfully.
 _TAIL_CHARACTERS = 40
@@ -13,14 +13,16 @@ _BYTES_PER_TOKEN = 4
 _PROMPT = (
     "Your answer was cut off. Start your reply by repeating its last words exactly as they stand "
     "between the tags below, without the tags. Then go on from there to the end of the answer, "
-    "with no introduction or comment.\n<tail>{tail}</tail>"
+    "with no introduction or comment.\n"
 )
 
 
 def ask_to_go_on(body: JsonObject, answer: bytes) -> None:
     """Ends on a user turn, as many models refuse a conversation that ends on their own."""
     text = answer.decode("utf-8", "surrogatepass")
-    turns = [{"role": "assistant", "content": text}, {"role": "user", "content": _PROMPT.format(tail=_tail(text))}]
+    opening, closing = TAIL_TAGS
+    request = _PROMPT + opening + _tail(text) + closing
+    turns = [{"role": "assistant", "content": text}, {"role": "user", "content": request}]
     body.append("messages", turns)
 
 

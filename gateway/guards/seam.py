@@ -2,12 +2,16 @@
 
 from gateway.dialects.jsontext import utf8
 
+# What a link's request puts around the words to repeat. Small models copy them too.
+TAIL_TAGS = ("<tail>", "</tail>")
 # Shorter matches happen by accident.
 _MIN_OVERLAP_BYTES = 12
 # A second match of this length makes the overlap ambiguous. Below it, every other word would.
 _MIN_RIVAL_BYTES = 4
 # Text that has to be looked for this often is too repetitive to be joined with confidence.
 _MAX_SEARCHES = 64
+# Whitespace after the overlap waits for a word, but not for ever.
+_MAX_HELD_CHARACTERS = 256
 
 
 class Seam:
@@ -20,37 +24,44 @@ class Seam:
     def __init__(self, answer: bytes) -> None:
         self._answer = answer.lstrip()
         self._start = self._length = self._searches = 0
+        # What has followed the overlap, until it shows that the model is going on and not quoting the request.
+        self._new: str | None = None
         self.found = self.lost = False
 
-    def feed(self, text: str) -> str:
-        """The part of *text* that is new to the client."""
+    def feed(self, text: str, *, is_last: bool = False) -> str:
+        """The part of *text* that is new to the client. After the last, no longer overlap can appear."""
         if self.found or self.lost:
             return text if self.found else ""
-        added = utf8(text) if self._length else utf8(text).lstrip()
-        if self._answer.startswith(added, self._start + self._length):
-            self._length += len(added)
+        if self._new is not None:
+            self._new += text
+        elif (link := self._outgrown(text, is_last)) is None:
             return ""
-        link = self._held() + added
+        elif (overlap := only_overlap(self._answer, link)) is None:
+            self.lost = True
+            return ""
+        else:
+            self._answer, self._new = b"", link[overlap:].decode("utf-8", "surrogatepass")
+        start = self._new.lstrip()
+        may_be_tag = any(tag.startswith(start) for tag in TAIL_TAGS) and len(self._new) < _MAX_HELD_CHARACTERS
+        self.lost = start.startswith(TAIL_TAGS)
+        self.found = not self.lost and (is_last or not may_be_tag)
+        return self._new if self.found else ""
+
+    def _outgrown(self, text: str, is_last: bool) -> bytes | None:
+        """The link so far, once it is no stretch of the answer."""
+        added = utf8(text) if self._length else utf8(text).lstrip()
+        end = self._start + self._length
+        if not is_last and self._answer.startswith(added, end):
+            self._length += len(added)
+            return None
+        link = self._answer[self._start : end] + added
         start = self._answer.find(link, self._start + 1)
-        if start < 0:
-            return self._join(link)
+        if start < 0 or is_last:
+            return link
         self._start, self._length = start, len(link)
         self._searches += 1
         self.lost = self._searches > _MAX_SEARCHES
-        return ""
-
-    def finish(self) -> str:
-        """The link has turned to something other than text, so no longer overlap can appear."""
-        return "" if self.found or self.lost else self._join(self._held())
-
-    def _held(self) -> bytes:
-        return self._answer[self._start : self._start + self._length]
-
-    def _join(self, link: bytes) -> str:
-        overlap = only_overlap(self._answer, link)
-        self.found, self.lost = overlap is not None, overlap is None
-        self._answer = b""
-        return "" if overlap is None else link[overlap:].decode("utf-8", "surrogatepass")
+        return None
 
 
 def only_overlap(answer: bytes, link: bytes) -> int | None:

@@ -76,6 +76,7 @@ class Continuation:
                     return relayed
             else:
                 await link.close()
+                link.record.dropped = not chain.link_is_joined
                 chain.end_link(link.failure, reader.usage, reader.tokens()[1])
                 self._link = await self._next_link()
         ending, chain.ending, self.failure = chain.ending, [], chain.failure

@@ -99,9 +99,11 @@ async def test_azure_keeps_its_first_segment_beside_a_route_named_openai(upstrea
 @pytest.mark.parametrize("order", [1, -1])
 async def test_the_most_specific_pattern_wins_in_any_order(upstream, start_gateway, send, order):
     patterns = {"any": "*-*", "family": "gpt-*,o[134]", "minis": "gpt-*-mini", "line": "gpt-4o*", "exact": "gpt-4o"}
+    patterns["bracket"] = "long[[]1m]"
     routes = {f"routes__{name}__models": listed for name, listed in list(patterns.items())[::order]}
     gateway = await start_gateway(upstream=upstream.url, **routes)
     expected = {"a-b": "any", "gpt-5": "family", "o3": "family", "gpt-4o-mini": "minis", "gpt-4o-2": "line"}
+    expected |= {"long[1m]": "bracket"}
     expected |= {"gpt-4o": "exact", "GPT-4o": "any", "o30": "default", "": "default", None: "default", 4: "default"}
     assert {model: (await send(gateway, CHAT, {"model": model})).route for model in expected} == expected
 
@@ -287,5 +289,6 @@ async def test_a_route_that_hangs_counts_as_down(start_upstream, start_gateway, 
 
 async def test_with_every_route_down_the_list_is_an_error(start_upstream, start_gateway, dead_url):
     refusing = await start_upstream(json_reply({"error": {"code": "invalid_api_key"}}, status=401))
-    with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+    with pytest.raises(openai.AuthenticationError) as raised:
         await model_ids(await start_gateway(upstream=refusing.url, **route_to("down", dead_url, "down-*")))
+    assert raised.value.code == "invalid_api_key"

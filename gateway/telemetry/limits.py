@@ -13,13 +13,16 @@ Limit = dict[str, object]
 
 def plotted_limits(route: Route) -> dict[str, list[Limit]]:
     if route.idle_timeout is None:
-        silence, before_content = _automatic_idle(route)
+        idle, before_content = _automatic_idle(route)
     else:
-        silence = before_content = _limit(route, "idle_timeout")
-    first_content = [before_content if route.first_content_timeout == OFF else _limit(route, "first_content_timeout")]
+        idle = before_content = _limit(route, "idle_timeout")
+    silence, first_content = [idle], [before_content]
+    if route.first_content_timeout != OFF:
+        silence.append(_limit(route, "first_content_timeout", note=" before content"))
+        first_content = [_limit(route, "first_content_timeout")]
     if route.hedge_after != OFF:
         first_content.append(_limit(route, "hedge_after", note=" hedge"))
-    return {"silence": [silence], "first_content": first_content, "size": [_limit(route, "max_response_bytes")]}
+    return {"silence": silence, "first_content": first_content, "size": [_limit(route, "max_response_bytes")]}
 
 
 def _limit(route: Route, setting: str, *, note: str = "") -> Limit:

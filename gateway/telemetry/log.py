@@ -60,7 +60,8 @@ class LineWriter:
 
 
 def _as_json(_: object, level: str, fields: Any) -> bytes:
-    return msgspec.json.encode({"time": datetime.now(UTC), "level": level, **fields}) + b"\n"
+    # structlog puts the event last; naming it here moves it to the front.
+    return msgspec.json.encode({"time": datetime.now(UTC), "level": level, "event": None, **fields}) + b"\n"
 
 
 def _as_text(_: object, level: str, fields: Any) -> bytes:

@@ -51,6 +51,8 @@ class AttemptRecord:
     ended_at: float = 0.0
     # Whether Acquire handed this attempt on, rather than dropping it for another or failing.
     chosen: bool = False
+    # A continuation link that was read, but never joined to the answer.
+    dropped: bool = False
     status: int | None = None
     outcome: str | None = None
     upstream_code: str | None = None

@@ -17,7 +17,8 @@ _INCIDENTS = 500
 # Each bin is a quarter wider than the one before.
 _BINS_PER_DECADE = 10
 _MILLISECOND = 0.001
-_ENDS_A_WAIT = ("idle_timeout", "progress_timeout", "first_content_timeout")
+_ENDS_A_SILENCE = ("idle_timeout", "first_content_timeout")
+_ENDS_A_WAIT = (*_ENDS_A_SILENCE, "progress_timeout")
 
 
 class _Spread:
@@ -80,13 +81,13 @@ class StatusBoard:
         content_at = record.first_content_at
         for attempt, silence in summary.silences:
             spreads = self._histories[attempt.route].spreads
-            timed_out = attempt.outcome in _ENDS_A_WAIT
-            # The other clocks can end an attempt that was never silent for long.
-            spreads["silence"].add(silence, stopped=attempt.outcome in ("idle_timeout", "first_content_timeout"))
+            # A silence that the client walked out of neither passed nor was stopped.
+            if attempt.outcome != "cancelled" or summary.ended_by != "client":
+                spreads["silence"].add(silence, stopped=attempt.outcome in _ENDS_A_SILENCE)
             if attempt.chosen and content_at is not None:
                 spreads["first_content"].add(content_at - attempt.started_at, stopped=False)
                 content_at = None  # A link's content is not the first.
-            elif timed_out and not attempt.chosen:
+            elif attempt.outcome in _ENDS_A_WAIT and not attempt.chosen:
                 spreads["first_content"].add(attempt.ended_at - attempt.started_at, stopped=True)
         if record.content_bytes and record.served_by:
             spreads = self._histories[record.served_by].spreads

@@ -13,8 +13,6 @@ GUARDS = (
     "runaway_repetition",
 )
 RESCUES = ("retry", "fallback", "hedge", "continuation")
-# The reasons for giving up a continuation after which the client gets the ending of the link before.
-_LAST_LINK_DROPPED = ("no_overlap", "link_failed")
 
 
 class Summary:
@@ -59,7 +57,8 @@ class Summary:
             if attempt.outcome in GUARDS:
                 self.trips.append((attempt.route, attempt.outcome))
             lost_a_race = chosen and not attempt.chosen and attempt.outcome in ("cancelled", "ok")
-            if attempt.longest_silence is not None and not lost_a_race:
+            was_refused = attempt.status is not None and attempt.status >= 300
+            if attempt.longest_silence is not None and not lost_a_race and not was_refused:
                 self.silences.append((attempt, attempt.longest_silence))
                 self.longest_silence = max(self.longest_silence or 0.0, attempt.longest_silence)
             if attempt.chosen:
@@ -89,8 +88,5 @@ def _rescue(record: Record, opener: AttemptRecord) -> str | None:
 
 def _last_word(record: Record, chosen: list[AttemptRecord]) -> AttemptRecord | None:
     """The attempt whose ending the client got."""
-    if not chosen:
-        return record.attempts[-1] if record.attempts else None
-    if not record.continuations:
-        return chosen[0]
-    return chosen[-2] if record.skipped.get("continuation") in _LAST_LINK_DROPPED else chosen[-1]
+    candidates = [attempt for attempt in chosen if not attempt.dropped] or record.attempts
+    return candidates[-1] if candidates else None

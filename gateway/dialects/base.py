@@ -24,6 +24,10 @@ from gateway.dialects.jsontext import (
 )
 from gateway.dialects.vendors import ERROR_SHAPES, Vendor
 
+# An API allows 128 choices; the bound only stops a broken server from growing a reader's tables.
+MAX_TRACKED = 4096
+_PINGS = ("ping", "keepalive")
+
 
 class Reader(ABC):
     """Says what each frame of one response is."""
@@ -76,9 +80,10 @@ class Reader(ABC):
             event = None if name == b"error" or value.error else self.interpret(raw, name, value)
         except NOT_JSON:
             event = None
-        return event or self._read_other(raw, name, payload)
+        return event or self.read_other(raw, name, payload)
 
-    def _read_other(self, raw: bytes, name: bytes, payload: bytes) -> Event:
+    def read_other(self, raw: bytes, name: bytes, payload: bytes) -> Event:
+        """An error, a keep-alive or an unknown shape."""
         document = loads_or_none(payload)
         fields = as_dict(document[0] if isinstance(document, list) and document else document)
         if name == b"error" or fields.get("error") or "error" in (fields.get("object"), fields.get("type")):
@@ -89,7 +94,7 @@ class Reader(ABC):
                 event=raw if audible and self.raises_on(name, payload, fields) else None,
             )
             return self.failed(failure)
-        if document == {} or payload.isspace() or b"ping" in (name, payload) or fields.get("type") == "ping":
+        if document == {} or payload.isspace() or b"ping" in (name, payload) or fields.get("type") in _PINGS:
             return self.event(raw, EMPTY)
         self.saw_unrecognised = True
         # Nothing says which part of an unknown shape was generated, so all of its text counts.
@@ -104,6 +109,23 @@ class Reader(ABC):
 
     def failed(self, failure: Failure) -> Event:
         return Event(b"", ERROR, failure=failure)
+
+
+class ChoiceReader(Reader):
+    """For a response with several answers, each of which has to finish."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # For each choice seen, whether a finish reason came on or after its last content.
+        self.choices: dict[object, bool] = {}
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None and all(self.choices.values())
+
+    def mark(self, index: object, *, finished: bool) -> None:
+        if index in self.choices or len(self.choices) < MAX_TRACKED:
+            self.choices[index] = finished
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,12 +1,14 @@
 """OpenAI's Chat Completions and legacy Completions, as some thirty providers speak them."""
 
+import re
 from typing import Any
 
 import msgspec
 
-from gateway.dialects.base import Dialect, Reader, TokenFields, is_hosted_action
+from gateway.dialects.base import MAX_TRACKED, ChoiceReader, Dialect, TokenFields, is_hosted_action
 from gateway.dialects.errors import read_error
 from gateway.dialects.events import ACTIVITY, EMPTY, STRUCTURE, TERMINAL, TEXT, Event, Kind, Piece
+from gateway.dialects.framing import BARE
 from gateway.dialects.jsontext import (
     JsonObject,
     as_dict,
@@ -17,9 +19,10 @@ from gateway.dialects.jsontext import (
     utf8,
 )
 
-REASONING = ("reasoning", "reasoning_content", "reasoning_details")
+REASONING = ("reasoning", "reasoning_content", "reasoning_text", "reasoning_details")
 # Fields that label a delta and carry nothing.
 LABELS = frozenset({"role", "name", "channel", "index", "token_id", "provider_metadata"})
+_ID_FIELD = re.compile(rb"(?:^|[\r\n])id:")
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -37,18 +40,16 @@ class _Chunk(msgspec.Struct, gc=False):
     error: Any = None
 
 
-class ChatReader(Reader):
+class ChatReader(ChoiceReader):
+    """Its position is whether the events have an `id:` field."""
+
     decoder = msgspec.json.Decoder(_Chunk)
     usage_fields = ("prompt_tokens", "completion_tokens")
 
     def __init__(self) -> None:
         super().__init__()
-        self._unfinished: set[object] = set()
-        self._last_call: dict[object, tuple[object, ...]] = {}
-
-    @property
-    def finished(self) -> bool:
-        return self.finish_reason is not None and not self._unfinished
+        # The id and the name last seen for each choice and call number.
+        self._labels: dict[tuple[object, int | None], tuple[str, str]] = {}
 
     def done(self, raw: bytes) -> Event:
         return self.event(raw, TERMINAL)
@@ -58,25 +59,27 @@ class ChatReader(Reader):
             self.usage = as_dict(value.usage)
         elif value.choices is None:
             return None
-        kind = EMPTY if self.recognised else STRUCTURE
-        self.recognised = True
+        kind = EMPTY
+        if not self.recognised:
+            kind, self.recognised, self.position = STRUCTURE, True, bool(_ID_FIELD.search(raw))
         pieces: list[Piece] = []
         finish = None
         for choice in value.choices or ():
             index = choice.index or 0
-            # Some servers send the text so far in `message` beside each delta.
-            delta = choice.delta if choice.delta is not None else choice.message or {"content": choice.text}
-            found = self._read_delta(delta, index, pieces)
+            # Some servers send both: the text so far beside each delta, or an empty delta beside a whole message.
+            delta = choice.delta
+            if delta is None or name is BARE:
+                delta = choice.message or delta
+            found = self._read_delta(delta or {"content": choice.text}, index, pieces)
             if found:
                 kind = found
-                # The API allows 128 choices; the bound only stops a broken server from growing the set.
-                if len(self._unfinished) < 4096:
-                    self._unfinished.add(index)
-            if choice.finish_reason:
-                if choice.finish_reason == "error":
+            if choice.finish_reason or choice.error:
+                if choice.error or choice.finish_reason == "error":
                     return self.failed(read_error({"error": choice.error}))
                 finish = self.finish_reason = as_text(choice.finish_reason)
-                self._unfinished.discard(index)
+                self.mark(index, finished=True)
+            elif (found or index not in self.choices) and self.choices.get(index) is not False:
+                self.mark(index, finished=False)
         return self.event(raw, kind, pieces, finish)
 
     def _read_delta(self, delta: dict[str, Any], index: object, pieces: list[Piece]) -> Kind:
@@ -93,7 +96,7 @@ class ChatReader(Reader):
                 text = value if type(value) is str else _join(as_dicts(value), "text", "summary")
                 reasoning = max(reasoning, text, key=lambda text: len(utf8(text))) if reasoning else text
                 has_more = has_more or bool(text) or any(part.get("data") for part in as_dicts(value))
-            elif field == "content":
+            elif field == "content" and type(value) is list:
                 for part in as_dicts(value):
                     if text := as_text(part.get("text")):
                         pieces.append((("text", index), text))
@@ -101,8 +104,8 @@ class ChatReader(Reader):
                     elif thinking := part.get("thinking"):
                         pieces.append((("reasoning", index), _join(as_dicts(thinking), "text") or as_text(thinking)))
                     has_more = has_more or part.get("type") != "text"
-            elif field == "refusal":
-                pieces.append((("refusal", index), as_text(value)))
+            elif field in ("refusal", "content"):
+                pieces.append(((field, index), as_text(value)))
                 has_text = True
             elif field in ("tool_calls", "function_call"):
                 for call in as_dicts(value) if field == "tool_calls" else [{"function": value}]:
@@ -122,10 +125,11 @@ class ChatReader(Reader):
         number = as_int(call.get("index"))
         if call_id or name:
             # Some servers repeat a call's id and name in each of its deltas.
-            heading = (number, call_id, name)
-            if heading != self._last_call.get(index) and len(self._last_call) < 4096:
-                pieces.append((("label", index), call_id + name))
-            self._last_call[index] = heading
+            last_id, last_name = self._labels.get((index, number), ("", ""))
+            new_id = "" if call_id == last_id else call_id
+            pieces.append((("label", index), new_id + (name if new_id or name != last_name else "")))
+            if len(self._labels) < MAX_TRACKED:
+                self._labels[index, number] = (call_id or last_id, name or last_name)
         if arguments := as_text(function.get("arguments") or function.get("input")):
             pieces.append((("tool", index, call_id if number is None else number), arguments))
         return bool(arguments or call_id or name)
@@ -135,9 +139,16 @@ def _join(parts: list[dict[str, Any]], *fields: str) -> str:
     return "".join(as_text(part.get(field)) for part in parts for field in fields)
 
 
-class Chat(Dialect):
-    name = "chat"
+class _Chunked(Dialect):
     reader = ChatReader
+
+    def heartbeat(self, position: bool | None) -> bytes:
+        # Once it has seen an id, the Python SDK takes every blank line for an event, and fails to parse it.
+        return super().heartbeat(position)[: -1 if position else None]
+
+
+class Chat(_Chunked):
+    name = "chat"
     token_fields = TokenFields(
         names=("max_tokens", "max_completion_tokens"),
         overrides=("n_predict",),
@@ -157,7 +168,6 @@ class Chat(Dialect):
         )
 
 
-class Completions(Dialect):
+class Completions(_Chunked):
     name = "completions"
-    reader = ChatReader
     token_fields = TokenFields(names=("max_tokens",), overrides=("n_predict", "max_completion_tokens"), default=16)

@@ -3,7 +3,7 @@
 from gateway.dialects.base import Reader
 from gateway.dialects.errors import Failure
 from gateway.dialects.events import ACTIVITY, EMPTY, TERMINAL, Event, Kind
-from gateway.dialects.framing import DocumentFramer, Framer, choose_framer
+from gateway.dialects.framing import PADDING, DocumentFramer, Framer, choose_framer
 from gateway.dialects.jsontext import loads_or_none
 
 
@@ -39,7 +39,9 @@ class ResponseDecoder:
             name, payload = fields(frame)
             event = read(frame, name, payload)
             if event.kind and not self._note(event):
-                break
+                if not self.complete:
+                    break
+                event = self.reader.event(frame, EMPTY)
             events.append(event)
         return events
 
@@ -47,7 +49,7 @@ class ResponseDecoder:
         """Returns whether the event is relayed as it is."""
         kind = event.kind
         if kind > TERMINAL:
-            # SDKs stop reading at the terminal event, so what fails after it takes nothing away.
+            # What fails after the terminal event takes nothing away, and is relayed like the rest.
             self.failure = None if self.complete else event.failure
             return False
         self.latest = kind
@@ -59,7 +61,7 @@ class ResponseDecoder:
 
     def _choose_framing(self, chunk: bytes) -> bytes:
         # Blank lines may come for minutes before the first byte that tells.
-        self._first_bytes = self._first_bytes.lstrip() + chunk
+        self._first_bytes = (self._first_bytes + chunk).lstrip(PADDING)
         framer = choose_framer(self._first_bytes, arrays_stream=self._arrays_stream)
         if framer is None:
             return chunk
@@ -72,7 +74,7 @@ class ResponseDecoder:
         rest = bytes(self._framer.pending)
         self._framer.pending = bytearray()
         if self.is_document:
-            return self._finish_document(rest) if cleanly else []
+            return self._finish_document(rest) if cleanly and self._framing_known else []
         name, payload = self._framer.fields(rest)
         reader, events = self.reader, []
         torn = payload is not None and not payload.startswith(b"[DONE]") and loads_or_none(payload) is None

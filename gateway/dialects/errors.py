@@ -84,11 +84,12 @@ def read_error(document: Any, *, status: int | None = None) -> Failure:
     names = [code for code in codes if isinstance(code, str) and code not in ("", "error") and not code.isdigit()]
     status = status or _implied_status(error, names)
     details = as_dicts(error.get("details"))
-    texts = (error.get("message"), outer.get("error"), document)
+    texts = (error.get("message"), outer.get("error"), outer.get("detail"), document)
+    fallback = f"The upstream failed with status {status}." if status else "The upstream failed."
     return Failure(
         status=status or 502,
         code=names[0] if names else "upstream_error",
-        message=next((text for text in texts if text and isinstance(text, str)), "The upstream failed."),
+        message=next((text for text in texts if text and isinstance(text, str)), fallback),
         nature=_nature(status, names, details),
         from_upstream=True,
         delay_seconds=_retry_info(details),

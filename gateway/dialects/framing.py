@@ -5,6 +5,8 @@ from typing import Protocol
 
 from sse_starlette import ServerSentEvent
 
+from gateway.dialects.jsontext import dumps, loads_or_none
+
 # A frame's event name and payload; the payload of a comment is None.
 Fields = tuple[bytes, bytes | None]
 # Names for payloads that came outside an SSE `data:` field. No real event's name has a newline.
@@ -12,6 +14,8 @@ BARE = b"\nbare"
 ELEMENT = b"\nelement"
 
 _BOM = b"\xef\xbb\xbf"
+# What may precede the first bytes that tell a framing.
+PADDING = _BOM + b" \t\r\n"
 _SSE_STARTS = (b"data:", b"event:", b"id:", b"retry:", b"error:", b":")
 # A blank line. After LF, a CR may yet be half of a CRLF, so it needs the byte that follows.
 _BLANK_LINE = re.compile(rb"\n\n|\r\r|\n\r\n|\n\r(?=[^\n])")
@@ -75,7 +79,8 @@ class SseFramer:
             elif field == b"event":
                 name = value.removeprefix(b" ")
             elif field == b"error":  # Older llama.cpp.
-                return BARE, b'{"error":%s}' % value
+                error = value if loads_or_none(value) else dumps({"message": value.strip().decode(errors="replace")})
+                return BARE, b'{"error":%s}' % error
             elif field.strip() not in (b"", b"id", b"retry"):
                 other.append(line)
         if data:
@@ -119,7 +124,7 @@ class ArrayFramer:
         return frames
 
     def fields(self, frame: bytes) -> Fields:
-        payload = frame.removeprefix(_BOM).lstrip(b"[], \t\r\n")
+        payload = frame.lstrip(PADDING + b"[],")
         return ELEMENT, payload or None
 
 
@@ -136,17 +141,16 @@ class DocumentFramer:
         return []
 
     def fields(self, frame: bytes) -> Fields:
-        return BARE, frame.removeprefix(_BOM).strip() or None
+        return BARE, frame.lstrip(PADDING) or None
 
 
 def choose_framer(start: bytes, *, arrays_stream: bool) -> Framer | None:
-    """The framing that a body's first bytes show, or None while they could be either."""
-    text = start.removeprefix(_BOM).lstrip()
-    if text.startswith(_SSE_STARTS):
+    """The framing that a body's first bytes after any PADDING show, or None while they could be either."""
+    if start.startswith(_SSE_STARTS):
         return SseFramer()
-    if len(text) < 6 and (_BOM.startswith(start) or any(field.startswith(text) for field in _SSE_STARTS)):
+    if len(start) < 6 and any(field.startswith(start) for field in _SSE_STARTS):
         return None
-    return ArrayFramer() if arrays_stream and text.startswith(b"[") else DocumentFramer()
+    return ArrayFramer() if arrays_stream and start.startswith(b"[") else DocumentFramer()
 
 
 def encode_event(payload: bytes, name: str | None = None) -> bytes:

@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from gateway.dialects.base import Dialect, Reader, TokenFields
+from gateway.dialects.base import ChoiceReader, Dialect, TokenFields
 from gateway.dialects.errors import Failure
 from gateway.dialects.events import ACTIVITY, EMPTY, STRUCTURE, TEXT, Event, Kind, Piece
 from gateway.dialects.framing import ELEMENT, encode_event
-from gateway.dialects.jsontext import JsonObject, as_dict, as_dicts, as_int, as_text, dumps
+from gateway.dialects.jsontext import JsonObject, as_dict, as_dicts, as_int, as_text, dumps, loads_or_none
 
 _HARMLESS_TOOL = re.compile(r"(?i)function_?declarations|computer_?use|.*search.*|retrieval|google_?maps")
 _STATE_REFERENCE = re.compile(
@@ -25,6 +25,8 @@ class _Candidate(msgspec.Struct, gc=False, rename="camel"):
     index: int | None = 0
     content: _Content | None = None
     finish_reason: Any = None
+    grounding_metadata: Any = None
+    url_context_metadata: Any = None
 
 
 class _Usage(msgspec.Struct, gc=False, rename="camel"):
@@ -40,7 +42,7 @@ class _Chunk(msgspec.Struct, gc=False, rename="camel"):
     error: Any = None
 
 
-class GeminiReader(Reader):
+class GeminiReader(ChoiceReader):
     """Its position is whether the events are elements of an array."""
 
     decoder = msgspec.json.Decoder(_Chunk)
@@ -48,12 +50,7 @@ class GeminiReader(Reader):
 
     def __init__(self) -> None:
         super().__init__()
-        self._unfinished: set[int] = set()
         self._usage = _Usage()
-
-    @property
-    def finished(self) -> bool:
-        return self.finish_reason is not None and not self._unfinished
 
     def tokens(self) -> tuple[int | None, int | None]:
         written = [as_int(self._usage.candidates_token_count), as_int(self._usage.thoughts_token_count)]
@@ -62,6 +59,10 @@ class GeminiReader(Reader):
     def raises_on(self, name: bytes, payload: bytes, document: dict[str, Any]) -> bool:
         # The SDK is particular about key order, spacing and the code's type, so errors are written anew.
         return False
+
+    def read_other(self, raw: bytes, name: bytes, payload: bytes) -> Event:
+        self.position = name == ELEMENT
+        return super().read_other(raw, name, payload)
 
     def interpret(self, raw: bytes, name: bytes, value: _Chunk) -> Event | None:
         self.position = name == ELEMENT
@@ -75,15 +76,18 @@ class GeminiReader(Reader):
             self.finish_reason = as_text(blocked)
         pieces: list[Piece] = []
         for candidate in value.candidates or ():
-            index = candidate.index or 0
+            index, found = candidate.index or 0, EMPTY
             for part in (candidate.content and candidate.content.parts) or ():
-                if found := _read_part(part, index, pieces):
-                    kind = found
-                    if len(self._unfinished) < 4096:
-                        self._unfinished.add(index)
-            if candidate.finish_reason:
+                found = _read_part(part, index, pieces) or found
+            if found:
+                kind = found
+            elif candidate.grounding_metadata or candidate.url_context_metadata:
+                kind = ACTIVITY
+            if candidate.finish_reason and candidate.finish_reason != "FINISH_REASON_UNSPECIFIED":
                 self.finish_reason = as_text(candidate.finish_reason)
-                self._unfinished.discard(index)
+                self.mark(index, finished=True)
+            elif (found or index not in self.choices) and self.choices.get(index) is not False:
+                self.mark(index, finished=False)
         return self.event(raw, kind, pieces)
 
 
@@ -92,7 +96,7 @@ def _read_part(part: dict[str, Any], index: int, pieces: list[Piece]) -> Kind:
         thought = part.get("thought")
         pieces.append((("reasoning" if thought else "text", index), as_text(text)))
         return ACTIVITY if thought else TEXT
-    if call := as_dict(part.get("functionCall")):
+    if call := as_dict(part.get("functionCall") or part.get("toolCall")):
         pieces.append((("label", index), as_text(call.get("id")) + as_text(call.get("name"))))
         partial = (
             as_text(value)
@@ -134,14 +138,17 @@ class Gemini(Dialect):
 
     def has_side_effects(self, body: JsonObject) -> bool:
         tools = body.get("tools")
-        kinds = (kind for tool in as_dicts(tools) or [as_dict(tools)] for kind in tool)
+        kinds = (kind for tool in as_dicts(tools) or [as_dict(tools)] for kind in tool if tool[kind] is not None)
         return not all(map(_HARMLESS_TOOL.fullmatch, kinds))
 
     def is_pinned(self, body: JsonObject) -> bool:
         return body.has("cachedContent") or body.has("cached_content") or self.mentions(body, _STATE_REFERENCE)
 
     def error_ending(self, failure: Failure, position: bool | None) -> bytes:
-        error = dumps(self.error_document(failure))
+        # An error in Google's own shape keeps its details, such as the quota and the retry delay.
+        original = as_dict(as_dict(loads_or_none(failure.body or b"")).get("error"))
+        is_native = original.get("code") == failure.status and "status" in original
+        error = dumps({"error": original} if is_native else self.error_document(failure))
         if position:
             return b",\n" + error + b"]"
         return b"[" + error + b"]" if position is None and self._as_array else encode_event(error)

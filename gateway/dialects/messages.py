@@ -73,9 +73,10 @@ class MessagesReader(Reader):
         kind = value.type or name.decode(errors="replace")
         if kind == "content_block_delta" and value.delta:
             self.recognised = True
-            field, channel = _DELTAS.get(as_text(value.delta.get("type")), ("", ""))
-            if not field:  # A signature or a citation.
-                return self.event(raw, ACTIVITY)
+            delta_type = as_text(value.delta.get("type"))
+            field, channel = _DELTAS.get(delta_type, ("", ""))
+            if not field:
+                return self.event(raw, ACTIVITY) if delta_type in ("signature_delta", "citations_delta") else None
             if not (text := as_text(value.delta.get(field))):
                 return self.event(raw, EMPTY)
             self.finish_reason = None
@@ -121,8 +122,8 @@ class Messages(Dialect):
     name = "messages"
     reader = MessagesReader
     token_fields = TokenFields(names=("max_tokens",), budget_objects=("thinking",), budget_names=("budget_tokens",))
-    # Claude Code answers a 400 with ten more requests, whatever x-should-retry says.
-    cap_status = 502
+    # Whatever x-should-retry says, Claude Code sends the request again after a 400, and Vercel's SDK after a 5xx.
+    cap_status = 424
 
     def text_idle_seconds(self, body: JsonObject) -> float | None:
         # A gap of 185 s in mid-text, without pings, has been seen in a healthy answer.

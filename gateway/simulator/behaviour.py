@@ -103,7 +103,8 @@ OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
 def parse_behaviour(text: str) -> Behaviour:
     """A single unknown word is an ordinary model's name, and healthy. Other mistakes raise ValueError."""
     chosen: dict[str, Any] = {}
-    entries = values.items(text)
+    # Some clients read a comma in a model's name as a list of models.
+    entries = values.items(text.replace("+", ","))
     for entry in entries:
         name, has_value, value = (part.strip() for part in entry.partition("="))
         name = name.lower().replace("-", "_")

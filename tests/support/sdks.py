@@ -7,11 +7,16 @@ from dataclasses import dataclass, field
 
 import anthropic
 import openai
+import pytest
 from google import genai
 
 DIALECTS = ("chat", "completions", "responses", "messages", "gemini")
 API_ERRORS = (openai.APIError, anthropic.APIError, genai.errors.APIError)
 API_KEY = "sk-client"
+# Legacy Completions is deprecated, and so is the way in which Google's SDK extends aiohttp.
+SDK_WARNINGS = pytest.mark.filterwarnings(
+    "ignore:deprecated:DeprecationWarning", "ignore:Inheritance class:DeprecationWarning"
+)
 
 
 @dataclass(frozen=True)

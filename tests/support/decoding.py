@@ -1,0 +1,46 @@
+"""A response's body through a dialect's decoder, in reads of the test's choosing."""
+
+import itertools
+from typing import NamedTuple
+
+from gateway.dialects.decoder import ResponseDecoder
+from gateway.dialects.detect import detect
+from tests.support.apis import request_for
+
+
+class Decoded(NamedTuple):
+    # Each event's bytes, kind and counted size.
+    events: list
+    complete: bool
+    failure: object
+
+    @property
+    def relayed(self):
+        return b"".join(raw for raw, _, _ in self.events)
+
+    @property
+    def counted(self):
+        return sum(size for _, _, size in self.events)
+
+
+def dialect_of(api, *, stream=True):
+    path, _, query = request_for(api, stream=stream)[0].partition("?")
+    return detect("POST", path.lower(), query, {})
+
+
+def split(body, cuts):
+    edges = sorted({0, len(body), *(cut for cut in cuts if cut < len(body))})
+    return [body[start:end] for start, end in itertools.pairwise(edges)]
+
+
+def decode(api, reads, *, stream=True, cleanly=True):
+    dialect = dialect_of(api, stream=stream)
+    decoder = ResponseDecoder(dialect.reader(), arrays_stream=dialect.arrays_stream)
+    events = []
+    for read in reads:
+        events += decoder.feed(read)
+        if decoder.failure:
+            break
+    else:
+        events += decoder.finish(cleanly=cleanly)
+    return Decoded([(event.raw, event.kind, event.size) for event in events], decoder.complete, decoder.failure)

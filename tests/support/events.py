@@ -1,0 +1,100 @@
+"""The events of a short answer in each dialect, written apart from the simulator's so that each checks the other."""
+
+import json
+
+from tests.support.upstream import DONE, chat_chunk, sse
+
+CALL_ID, CALL_NAME = "call_1", "note"
+RESPONSE = {"id": "resp_1", "object": "response", "created_at": 1, "model": "m", "output": []}
+MESSAGE = {"id": "msg_1", "type": "message", "role": "assistant", "model": "m", "content": [], "usage": {}}
+
+
+def typed(name, **fields):
+    return sse({"type": name, **fields}, name)
+
+
+def block_start(index, **block):
+    return typed("content_block_start", index=index, content_block=block)
+
+
+def block_delta(index, **delta):
+    return typed("content_block_delta", index=index, delta=delta)
+
+
+def gemini_chunk(*parts, **candidate):
+    return sse({"candidates": [{"content": {"role": "model", "parts": list(parts)}, **candidate}]})
+
+
+def opening(api):
+    """All that may come before the first text."""
+    if api == "responses":
+        item = {"type": "message", "id": "item_1", "role": "assistant", "content": []}
+        part = {"type": "output_text", "text": "", "annotations": []}
+        return [
+            typed("response.created", response=RESPONSE),
+            typed("response.output_item.added", output_index=0, item=item),
+            typed("response.content_part.added", output_index=0, content_index=0, part=part),
+        ]
+    if api == "messages":
+        return [typed("message_start", message=MESSAGE), block_start(0, type="text", text="")]
+    return [chat_chunk({"role": "assistant", "content": ""})] if api == "chat" else []
+
+
+def text(api, piece):
+    match api:
+        case "chat":
+            return chat_chunk(piece)
+        case "completions":
+            return sse({"choices": [{"index": 0, "text": piece, "finish_reason": None}]})
+        case "responses":
+            return typed("response.output_text.delta", output_index=0, content_index=0, delta=piece)
+        case "messages":
+            return block_delta(0, type="text_delta", text=piece)
+    return gemini_chunk({"text": piece})
+
+
+def tool_call(api, arguments):
+    """A call after the text, left open where the dialect can leave one open."""
+    match api:
+        case "chat":
+            call = {"index": 0, "id": CALL_ID, "type": "function"}
+            return [chat_chunk({"tool_calls": [call | {"function": {"name": CALL_NAME, "arguments": arguments}}]})]
+        case "responses":
+            item = {"type": "function_call", "call_id": CALL_ID, "name": CALL_NAME, "arguments": ""}
+            return [
+                typed("response.output_item.added", output_index=1, item=item),
+                typed("response.function_call_arguments.delta", output_index=1, delta=arguments),
+            ]
+        case "messages":
+            return [
+                typed("content_block_stop", index=0),
+                block_start(1, type="tool_use", id=CALL_ID, name=CALL_NAME, input={}),
+                block_delta(1, type="input_json_delta", partial_json=arguments),
+            ]
+        case "gemini":
+            return [gemini_chunk({"functionCall": {"id": CALL_ID, "name": CALL_NAME, "args": json.loads(arguments)}})]
+    return []
+
+
+def finish(api):
+    """The finish reason, which Responses gives only in its terminal event."""
+    match api:
+        case "chat":
+            return [chat_chunk(finish_reason="stop")]
+        case "completions":
+            return [sse({"choices": [{"index": 0, "text": "", "finish_reason": "stop"}]})]
+        case "messages":
+            delta = typed("message_delta", delta={"stop_reason": "end_turn"}, usage={"output_tokens": 1})
+            return [typed("content_block_stop", index=0), delta]
+        case "gemini":
+            return [gemini_chunk({"text": ""}, finishReason="STOP")]
+    return []
+
+
+def ending(api):
+    terminal = {
+        "responses": [typed("response.completed", response=RESPONSE | {"status": "completed"})],
+        "messages": [typed("message_stop")],
+        "gemini": [],
+    }
+    return finish(api) + terminal.get(api, [DONE])

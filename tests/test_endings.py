@@ -222,8 +222,8 @@ OPENAI_CAP = '{"message":"...","type":"invalid_request_error","param":null,"code
 CAP_ENDINGS = {
     "chat": f'data: {{"error":{OPENAI_CAP}}}\n\n',
     "completions": f'data: {{"error":{OPENAI_CAP}}}\n\n',
-    "responses": 'event: response.failed\ndata: {"type":"response.failed","sequence_number":4,"response":{"id":"resp_1",'
-    '"object":"response","created_at":1,"model":"m","status":"failed","output":[],'
+    "responses": 'event: response.failed\ndata: {"type":"response.failed","sequence_number":4,'
+    '"response":{"id":"resp_1","object":"response","created_at":1,"model":"m","status":"failed","output":[],'
     f'"error":{{"code":"invalid_prompt","message":"..."}}}},"error":{OPENAI_CAP}}}\n\n',
     "messages": 'event: content_block_stop\ndata: {"type":"content_block_stop","index":0}\n\n'
     'event: error\ndata: {"type":"error","error":{"type":"invalid_request_error","message":"...",'

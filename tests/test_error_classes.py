@@ -18,7 +18,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "errors.md"
 
 
 def test_the_errors_page_has_every_code_with_its_status():
-    rows = re.findall(r"^\| `(\w+)` \| (\d{3})\b", PAGE.read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+)` \| (\d{3})\b", PAGE.read_text().partition("\n## Shapes")[0], re.MULTILINE)
     assert {code: int(status) for code, status in rows} == {code: facts[0] for code, facts in CODES.items()}
 
 

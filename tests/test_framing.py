@@ -124,8 +124,8 @@ name arguments reasoning reasoning_details thinking audio refusal candidates par
 promptFeedback blockReason functionCall args partialArgs executableCode code content_block input stop_reason item
 response output output_index sequence_number status action summary part incomplete_details details violations
 retryDelay"""
-TYPES = """error message message_start content_block_start content_block_delta content_block_stop message_delta text_delta
-tool_use response.created response.output_item.added response.output_item.done response.output_text.delta
+TYPES = """error message message_start content_block_start content_block_delta content_block_stop message_delta
+text_delta tool_use response.created response.output_item.added response.output_item.done response.output_text.delta
 response.output_text.done response.completed response.failed keepalive ping"""
 ODD_VALUES = [
     None,

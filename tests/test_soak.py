@@ -182,9 +182,7 @@ async def soak(url, witness, numbers, concurrency):
 
 
 def pooled_connections(proxy):
-    return [
-        connection for pool in proxy.upstreams.transport._session.connector._conns.values() for connection, _ in pool
-    ]
+    return [connection for pool in proxy.upstreams.transport._connector._conns.values() for connection, _ in pool]
 
 
 async def run_soak(stack, start_gateway, *, requests, concurrency, batches):

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 import httpx
 import pytest
 import trustme
-from aiohttp.client_proto import ResponseHandler
 
 from gateway.config.settings import SettingsError
 from gateway.relay.compression import zstd
@@ -171,12 +170,14 @@ async def test_a_lagging_reader_loses_nothing_when_the_upstream_finishes_and_clo
     assert received == body
 
 
-async def test_a_burst_of_events_is_parsed_in_one_go(start_upstream, fetch, monkeypatch):
-    runs, parse = [], ResponseHandler.data_received
-    monkeypatch.setattr(ResponseHandler, "data_received", lambda self, data: runs.append(parse(self, data)))
-    stream = await fetch((await start_upstream([b"".join(reply(*[b"a"] * 200))])).url)
-    assert b"".join([piece async for piece in stream]) == b"a" * 200
-    assert len(runs) < 10
+@pytest.mark.parametrize("pause", [0, 0.05], ids=["behind-the-answer", "while-pooled"])
+async def test_a_response_that_nobody_asked_for_reaches_no_client(start_upstream, start_gateway, pause):
+    whole, foreign = b"".join(reply(ANSWER)), b"".join(reply(chat_chunk("foreign"), ANSWER))
+    upstream = await start_upstream([whole, pause, foreign] if pause else [whole + foreign], [whole])
+    gateway = await start_gateway(upstream=upstream.url)
+    assert (await exchange(gateway, request())).body == ANSWER
+    await eventually(lambda: upstream.open_connections == 0)
+    assert (await exchange(gateway, request())).body == ANSWER
 
 
 async def test_a_slow_client_gets_the_whole_answer_of_an_upstream_that_has_closed(start_pair):

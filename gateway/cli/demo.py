@@ -16,6 +16,7 @@ from gateway.config.load import load_config
 from gateway.config.settings import SettingsError
 from gateway.config.values import Address
 from gateway.dialects.jsontext import as_dict, as_dicts, loads_or_none
+from gateway.dialects.vendors import CAP_CODES
 from gateway.server.process import running_gateway
 from gateway.server.sockets import listen, parse_listen_flag
 from gateway.simulator.server import Simulator
@@ -33,6 +34,10 @@ class Scene:
     # The error code that the gateway should end it with, or None for an answer.
     code: str | None = None
     route: str = "default"
+
+    @property
+    def floods(self) -> bool:
+        return self.code in CAP_CODES
 
 
 SCENES = (
@@ -118,9 +123,12 @@ async def _demo(address: Address, *, once: bool) -> int:
             with console.status(
                 f"Sending {len(SCENES)} requests to a simulated provider, directly and through the gateway"
             ):
-                direct = asyncio.gather(*(_ask(session, simulator.url, scene) for scene in SCENES))
-                guarded = await asyncio.gather(*(_ask(session, f"{url}/{scene.route}", scene) for scene in SCENES))
-                console.print(_table(await direct, guarded))
+                # Floods go first: sharing this process with them would upset the other scenes' clocks.
+                floods = {scene: await _compare(session, simulator.url, url, scene) for scene in SCENES if scene.floods}
+                timed = [scene for scene in SCENES if not scene.floods]
+                compared = await asyncio.gather(*(_compare(session, simulator.url, url, scene) for scene in timed))
+                seen = floods | dict(zip(timed, compared, strict=True))
+                console.print(_table(seen))
             console.print(_TRY_IT.format(url=url), soft_wrap=True)
             if once:
                 console.print("Run `gateway demo` without --once to keep it serving.")
@@ -128,16 +136,21 @@ async def _demo(address: Address, *, once: bool) -> int:
                 stop = stop_requested()
                 console.print("Serving until Ctrl-C.")
                 await stop.wait()
-    return int(any(seen.code != scene.code or seen.trouble for scene, seen in zip(SCENES, guarded, strict=True)))
+    return int(any(guarded.code != scene.code or guarded.trouble for scene, (_, guarded) in seen.items()))
 
 
-async def _ask(session: aiohttp.ClientSession, url: str, scene: Scene) -> Seen:
+async def _compare(session: aiohttp.ClientSession, provider: str, gateway: str, scene: Scene) -> tuple[Seen, Seen]:
+    guarded = _ask(session, f"{gateway}/{scene.route}", scene, patience=None)
+    return await asyncio.gather(_ask(session, provider, scene, patience=_PATIENCE_SECONDS), guarded)
+
+
+async def _ask(session: aiohttp.ClientSession, url: str, scene: Scene, *, patience: float | None) -> Seen:
     """What a client that does not retry gets."""
     seen = Seen()
     request = {"model": scene.model, "stream": True, "messages": [{"role": "user", "content": url}]}
     try:
         async with (
-            asyncio.timeout(_PATIENCE_SECONDS),
+            asyncio.timeout(patience),
             session.post(f"{url}/v1/chat/completions", json=request) as response,
         ):
             seen.status, seen.route = response.status, response.headers.get("x-gateway-route")
@@ -160,10 +173,10 @@ async def _ask(session: aiohttp.ClientSession, url: str, scene: Scene) -> Seen:
     return seen
 
 
-def _table(direct: list[Seen], guarded: list[Seen]) -> Table:
+def _table(seen: dict[Scene, tuple[Seen, Seen]]) -> Table:
     table = Table("The provider…", "Directly", "Through the gateway", box=box.SIMPLE_HEAD, pad_edge=False)
-    for scene, *both in zip(SCENES, direct, guarded, strict=True):
-        table.add_row(scene.title, *(_describe(scene, seen) for seen in both))
+    for scene in SCENES:
+        table.add_row(scene.title, *(_describe(scene, side) for side in seen[scene]))
     return table
 
 

@@ -27,6 +27,9 @@ async def _serve(config: Config) -> None:
         # Modules and settings live for ever, and requests free what they make without the collector.
         gc.freeze()
         gc.set_threshold(50_000, 20, 100)
+        # Once it has freed a block this large, glibc reuses the memory of large bodies instead of
+        # giving it back to the kernel after each, and faulting it in again for the next.
+        bytes(8 * 2**20)
         log.logger.info(
             "listening",
             url=f"http://{gateway.address}",

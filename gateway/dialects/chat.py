@@ -59,6 +59,14 @@ class ChatReader(ChoiceReader):
             self.usage = as_dict(value.usage)
         elif value.choices is None:
             return None
+        elif len(value.choices) == 1 and name is not BARE:
+            # The commonest event by far only adds text to a choice that is under way.
+            choice = value.choices[0]
+            if (delta := choice.delta) and len(delta) == 1 and not (choice.finish_reason or choice.error):
+                text = delta.get("content")
+                if text and type(text) is str and self.choices.get(choice.index) is False:
+                    size = len(text) if text.isascii() else len(utf8(text))
+                    return Event(raw, TEXT, size, ((("text", choice.index), text),), self.position)
         kind = EMPTY
         if not self.recognised:
             kind, self.recognised, self.position = STRUCTURE, True, bool(_ID_FIELD.search(raw))

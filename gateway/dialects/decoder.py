@@ -38,7 +38,7 @@ class ResponseDecoder:
         for frame in self._framer.feed(chunk):
             name, payload = fields(frame)
             event = read(frame, name, payload)
-            if event.kind and not self._note(event):
+            if event.kind is not self.latest and event.kind and not self._note(event):
                 if not self.complete:
                     break
                 event = self.reader.event(frame, EMPTY)

@@ -19,6 +19,7 @@ PADDING = _BOM + b" \t\r\n"
 _SSE_STARTS = (b"data:", b"event:", b"id:", b"retry:", b"error:", b":")
 # A blank line. After LF, a CR may yet be half of a CRLF, so it needs the byte that follows.
 _BLANK_LINE = re.compile(rb"\n\n|\r\r|\n\r\n|\n\r(?=[^\n])")
+_NAME_LINE = re.compile(rb"event: ([^\r\n]*)\r?\n").fullmatch
 
 
 class Framer(Protocol):
@@ -66,13 +67,15 @@ class SseFramer:
         return frames
 
     def fields(self, frame: bytes) -> Fields:
-        lines = frame.splitlines()
-        if len(lines) == 2 and not lines[1] and frame.startswith(b"data: "):
-            return b"", lines[0][6:]
-        if len(lines) == 3 and not lines[2] and frame.startswith(b"event: ") and lines[1].startswith(b"data: "):
-            return lines[0][7:], lines[1][6:]
+        # Nearly every frame is one data line, perhaps under a name.
+        before, found, payload = frame.rstrip(b"\r\n").partition(b"data: ")
+        if found and 10 not in payload and 13 not in payload:
+            if not before:
+                return b"", payload
+            if name_line := _NAME_LINE(before):
+                return name_line[1], payload
         name, data, other = b"", [], []
-        for line in lines:
+        for line in frame.splitlines():
             field, _, value = line.removeprefix(_BOM).partition(b":")
             if field == b"data":
                 data.append(value.removeprefix(b" "))

@@ -4,6 +4,7 @@ msgspec is fast and strict. The standard library also takes NaN and lone surroga
 occur in healthy traffic, so it gets whatever msgspec refuses.
 """
 
+import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -93,7 +94,7 @@ class JsonObject:
     def parse(cls, text: bytes) -> Self:
         """Raises one of NOT_JSON."""
         if not text.isascii():
-            text.decode()  # Raw values are not checked for valid UTF-8.
+            _check_utf8(text)  # msgspec does not, inside Raw values.
         try:
             return cls(_decode_fields(text))
         except msgspec.DecodeError:
@@ -132,6 +133,14 @@ class JsonObject:
         for name, raw in self.fields.items():
             parts += (b",", dumps(name), b":", raw)
         return b"".join([b"{", *parts[1:], b"}"])
+
+
+def _check_utf8(text: bytes) -> None:
+    """In pieces that stay in the processor's cache: decoding a long prompt whole costs three times as much."""
+    view, start = memoryview(text), 0
+    while start < len(text):
+        end = start + 16384
+        start += codecs.utf_8_decode(view[start:end], "strict", end >= len(text))[1]
 
 
 def _split_leniently(text: str) -> Iterator[tuple[str, msgspec.Raw]]:

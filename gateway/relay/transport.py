@@ -9,7 +9,7 @@ import re
 import socket
 import ssl
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Self
 
 import aiohttp
@@ -19,13 +19,12 @@ from yarl import URL
 from gateway.config.routes import RouteTable
 from gateway.config.settings import SettingsError
 from gateway.config.values import OFF
-from gateway.relay import aiohttp_internals
 from gateway.relay.compression import BadEncoding, Inflater, is_compressed
+from gateway.relay.round_trip import RoundTrip, use_round_trips
 
 _BAD_HEADER_NAME = re.compile(rb"[^!#$%&'*+.^_`|~0-9a-z-]")
 _BAD_HEADER_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
-# Reading pauses at twice this, which is all that a client that stops reading can cost here.
-_READ_BUFFER_BYTES = 64 * 1024
+_BODILESS_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
 class Misconfigured(httpx.ConnectError):
@@ -75,57 +74,69 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
     """
 
     def __init__(self, routes: RouteTable) -> None:
-        self._proxies: Mapping[str, URL] = find_proxies(routes)
-        uses_tls = any(route.upstream.origin.startswith("https") for route in routes.by_name.values())
+        proxies = find_proxies(routes)
+        origins = {route.upstream.origin for route in routes.by_name.values()}
+        uses_tls = any(origin.startswith("https") for origin in origins)
         try:
-            tls = httpx.create_ssl_context() if uses_tls or self._proxies else True
+            tls = httpx.create_ssl_context() if uses_tls or proxies else True
         except OSError:
             raise SettingsError("SSL_CERT_FILE: name a readable file of certificates in PEM form") from None
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=tls, socket_factory=_keepalive_socket),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            read_bufsize=_READ_BUFFER_BYTES,
-            max_line_size=2**16,
-            max_field_size=2**16,
-            max_headers=1024,
-        )
-        aiohttp_internals.harden(self._session)
+        self._connector = aiohttp.TCPConnector(limit=0, ssl=tls, socket_factory=_keepalive_socket)
+        use_round_trips(self._connector)
+        # The connector takes a request, and reads from it only where to connect and through which proxy.
+        self._destinations = {
+            origin: aiohttp.ClientRequest(
+                "GET", URL(origin), proxy=proxies.get(origin), loop=asyncio.get_running_loop()
+            )
+            for origin in origins
+        }
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         options = request.extensions
-        headers = [(name.decode(), value.decode()) for name, value in request.headers.raw]
-        absent = {"accept", "content-type", "user-agent"}.difference(dict(headers))
-        stream = request.stream
+        destination = self._destinations[options["origin"]]
         try:
-            response = await self._session.request(
-                request.method,
-                URL(options["origin"] + options["target"].decode(), encoded=True),
-                headers=headers,
-                skip_auto_headers=absent or None,
-                data=(b"".join(stream) or None) if isinstance(stream, httpx.ByteStream) else stream,
-                allow_redirects=False,
-                proxy=self._proxies.get(options["origin"]),
-                timeout=_timeout(options["timeout"]["connect"]),
-            )
+            connection = await self._connector.connect(destination, [], _timeout(options["timeout"]["connect"]))
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise _translate(error) from None
+            raise _why_unreachable(error) from None
+        round_trip = RoundTrip(connection, expects_body=request.method != "HEAD")
         try:
-            return _adopt(response, decode=options["decode"])
+            _send(request, destination, round_trip)
+            return _adopt(*await round_trip.receive_head(), round_trip, decode=options["decode"])
         except BaseException:
-            response.close()
+            await round_trip.aclose()
             raise
 
     async def aclose(self) -> None:
-        await self._session.close()
+        await self._connector.close()
 
 
-def _translate(error: Exception) -> httpx.RequestError:
-    name = type(error).__name__
+def _send(request: httpx.Request, destination: aiohttp.ClientRequest, round_trip: RoundTrip) -> None:
+    """Names and values come from the client's parsed request and from checked settings, so none has a line break."""
+    headers, stream, target = request.headers.raw, request.stream, request.extensions["target"]
+    names = dict(headers)
+    if b"host" not in names:
+        headers.insert(0, (b"host", destination.headers["host"].encode()))
+    if destination.proxy and not destination.is_ssl():
+        target = request.extensions["origin"].encode() + target
+        if credentials := destination.headers.get("proxy-authorization"):
+            headers.append((b"proxy-authorization", credentials.encode()))
+    is_whole = isinstance(stream, httpx.ByteStream)
+    body = b"".join(stream) if isinstance(stream, httpx.ByteStream) else b""
+    if is_chunked := not is_whole and b"content-length" not in names:
+        headers.append((b"transfer-encoding", b"chunked"))
+    elif is_whole and (body or request.method not in _BODILESS_METHODS):
+        headers.append((b"content-length", b"%d" % len(body)))
+    start = b"%s %s HTTP/1.1" % (request.method.encode(), target)
+    round_trip.send(b"\r\n".join([start, *map(b": ".join, headers), b"\r\n"]), body)
+    if not is_whole and isinstance(stream, httpx.AsyncByteStream):
+        round_trip.send_rest(stream, chunked=is_chunked)
+
+
+def _why_unreachable(error: Exception) -> httpx.RequestError:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return Misconfigured("its certificate was not accepted; SSL_CERT_FILE names the authorities to trust")
-    if isinstance(error, aiohttp.ConnectionTimeoutError):
-        return httpx.ConnectTimeout(name)
+    if isinstance(error, TimeoutError):
+        return httpx.ConnectTimeout(type(error).__name__)
     if isinstance(error, aiohttp.ClientHttpProxyError):
         refusal = httpx.ConnectError if error.status >= 500 else Misconfigured
         return refusal(f"the proxy answered {error.status}")
@@ -134,65 +145,42 @@ def _translate(error: Exception) -> httpx.RequestError:
         if is_protocol_error:
             return Misconfigured("the TLS handshake failed; check that the upstream speaks https")
         return httpx.ConnectError(type(error.os_error).__name__)
-    return httpx.ReadError(name)
+    return httpx.ConnectError(type(error).__name__)
 
 
-def _adopt(response: aiohttp.ClientResponse, *, decode: bool) -> httpx.Response:
-    if not 200 <= response.status <= 599:
-        raise httpx.ReadError("invalid status")
-    headers = [(name.lower(), value) for name, value in response.raw_headers]
-    names, values = (b"".join(column) for column in zip(*headers, (b"", b""), strict=True))
-    if _BAD_HEADER_NAME.search(names) or _BAD_HEADER_VALUE.search(values):
+def _adopt(status: int, headers: list[tuple[bytes, bytes]], round_trip: RoundTrip, *, decode: bool) -> httpx.Response:
+    by_name = dict(headers)
+    if _BAD_HEADER_NAME.search(b"".join(by_name)) or _BAD_HEADER_VALUE.search(b"".join(map(b"".join, headers))):
         headers = [(n, v) for n, v in headers if not (_BAD_HEADER_NAME.search(n) or _BAD_HEADER_VALUE.search(v))]
-    if response.status in (204, 304):  # No body follows, whatever length is declared.
+    if status in (204, 304):  # No body follows, whatever length is declared.
         headers = [header for header in headers if header[0] != b"content-length"]
-    body = _Body(response)
-    encoding = dict(headers).get(b"content-encoding") if b"content-encoding" in names else None
-    if encoding and is_compressed(encoding) and (decode or response.status >= 400):
+    body: httpx.AsyncByteStream = round_trip
+    encoding = by_name.get(b"content-encoding")
+    if encoding and is_compressed(encoding) and (decode or status >= 400):
         headers = [header for header in headers if header[0] not in (b"content-encoding", b"content-length")]
-        body = _InflatedBody(response, encoding)
-    return httpx.Response(response.status, headers=headers, stream=body)
+        body = _InflatedStream(round_trip, encoding)
+    return httpx.Response(status, headers=headers, stream=body)
 
 
-class _Body(httpx.AsyncByteStream):
-    """A class, not a generator: a wait for the next chunk can be cancelled and then taken up again."""
+class _InflatedStream(httpx.AsyncByteStream):
+    def __init__(self, compressed: RoundTrip, encoding: bytes) -> None:
+        self._compressed = compressed
+        self._encoding = encoding
+        self._inflater: Inflater | None = None
+        self._pieces: Iterator[bytes] = iter(())
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self._response = response
-        self._reader = response.content
+    async def aclose(self) -> None:
+        await self._compressed.aclose()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> bytes:
         try:
-            chunk = await self._reader.readany()
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, RuntimeError) as error:
-            if chunk := aiohttp_internals.salvage(self._reader):
-                return chunk
-            raise httpx.ReadError(type(error).__name__) from None
-        if not chunk:
-            raise StopAsyncIteration
-        return chunk
-
-    async def aclose(self) -> None:
-        """Never suspends. A connection whose response was read to its end is back in the pool already."""
-        self._response.close()
-
-
-class _InflatedBody(_Body):
-    def __init__(self, response: aiohttp.ClientResponse, encoding: bytes) -> None:
-        super().__init__(response)
-        self._encoding = encoding
-        self._inflater: Inflater | None = None
-        self._pieces: Iterator[bytes] = iter(())
-
-    async def __anext__(self) -> bytes:
-        try:
             while True:
                 await asyncio.sleep(0)  # One small read may inflate to many pieces.
                 if (piece := next(self._pieces, None)) is None:
-                    chunk = await super().__anext__()
+                    chunk = await anext(self._compressed)
                     self._inflater = self._inflater or Inflater(self._encoding)
                     self._pieces = self._inflater.feed(chunk)
                 elif piece:

@@ -1,5 +1,6 @@
 """A client's connection. It builds on uvicorn's private API; tests/test_connections.py covers each use."""
 
+import asyncio
 import functools
 import socket
 import struct
@@ -7,7 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, cast
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
@@ -41,10 +42,39 @@ class _Reading(Enum):
     BODY = auto()
 
 
+_NOTHING, _HEAD, _BODY = _Reading
+
+
+class _HeadWithBody:
+    """Stands in for a response's transport until its head can go out with the first of its body.
+
+    One packet fewer is a twentieth of a small call's CPU. Nothing here sends a head and then waits.
+    """
+
+    __slots__ = ("_cycle", "_head", "_transport")
+
+    def __init__(self, cycle: RequestResponseCycle, transport: asyncio.Transport) -> None:
+        self._cycle = cycle
+        self._transport = transport
+        self._head = b""
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._cycle.transport = self._transport
+            self._transport.write(self._head + data)
+        elif self._cycle.response_started:
+            self._head = data
+        else:
+            self._transport.write(data)  # 100 Continue.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
 class ClientConnection(HttpToolsProtocol):
     on_lost: Callable[[], None] | None = None
     is_lost = False
-    _reading = _Reading.NOTHING
+    _reading = _NOTHING
     # Bytes of the head, or of the body in its current span.
     _received = 0
     # Bytes read since the parser last reported anything: it keeps an unfinished header to itself.
@@ -64,7 +94,7 @@ class ClientConnection(HttpToolsProtocol):
 
     def _disconnect_running(self) -> None:
         if self._running and not self._running.response_complete:
-            self._running.disconnected = True
+            self._running.disconnected, self._running.transport = True, self.transport
             self._running.message_event.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -77,6 +107,8 @@ class ClientConnection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._running = cycle
+        if cycle.scope["method"] != "HEAD":
+            cycle.transport = cast(asyncio.Transport, _HeadWithBody(cycle, self.transport))
         if cycle.scope["http_version"] == "1.0":
             app = functools.partial(_answer_without_chunks, cycle, app)
         super()._start_asgi_task(cycle, app)
@@ -91,14 +123,12 @@ class ClientConnection(HttpToolsProtocol):
         except httptools.HttpParserUpgrade as upgrade:
             self._ignore_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError:
-            if self._received > MAX_HEAD_BYTES and self._reading is _Reading.HEAD:
+            if self._received > MAX_HEAD_BYTES and self._reading is _HEAD:
                 self._refuse_head()
             else:
                 self._refuse(400, "invalid_request", "the request is not valid HTTP/1.1")
         else:
-            if self._unreported > MAX_HEAD_BYTES or (
-                self._received > MAX_HEAD_BYTES and self._reading is _Reading.HEAD
-            ):
+            if self._unreported > MAX_HEAD_BYTES or (self._received > MAX_HEAD_BYTES and self._reading is _HEAD):
                 self._refuse_head()
 
     def _ignore_upgrade(self, rest: bytes) -> None:
@@ -114,20 +144,20 @@ class ClientConnection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self.scope["connection"] = self  # type: ignore[typeddict-unknown-key]
-        self._begin(_Reading.HEAD)
+        self._begin(_HEAD)
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._reading is _Reading.HEAD:  # Trailers would be added to a request that is already running.
+        if self._reading is _HEAD:  # Trailers would be added to a request that is already running.
             self._received += len(name) + len(value) + 4
             self._unreported = 0
-            super().on_header(name, value)
+            HttpToolsProtocol.on_header(self, name, value)
 
     def on_headers_complete(self) -> None:
         self._received += len(self.url)
         if self._received > MAX_HEAD_BYTES or len(self.pipeline) >= MAX_PIPELINED:
             raise OverflowError
         if not self.parser.should_upgrade():
-            self._begin(_Reading.BODY)
+            self._begin(_BODY)
             super().on_headers_complete()
             # Closing on an unread body resets the connection, and an early refusal would be lost with it.
             self._closes_after_body, self.cycle.keep_alive = not self.cycle.keep_alive, True
@@ -145,12 +175,12 @@ class ClientConnection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if self._reading is _Reading.BODY:
+        if self._reading is _BODY:
             super().on_message_complete()
             self.flow.resume_reading()
             if self._closes_after_body:
                 self.shutdown()
-        self._begin(_Reading.NOTHING)
+        self._begin(_NOTHING)
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -169,15 +199,15 @@ class ClientConnection(HttpToolsProtocol):
         else:
             self._blocked = (unsent, self._blocked[1])
         is_answering = self.cycle is not None and not self.cycle.response_complete
-        if self._reading is _Reading.BODY:
+        if self._reading is _BODY:
             limit = patience.body_seconds
             is_excused = self.flow.read_paused or bool(self.pipeline) or self._received >= patience.body_bytes
         else:
-            limit = patience.head_seconds if self._reading is _Reading.HEAD else patience.idle_seconds
+            limit = patience.head_seconds if self._reading is _HEAD else patience.idle_seconds
             is_excused = is_answering
         if is_excused or self._waiting_since is None:
             self._waiting_since = now
-            if self._reading is _Reading.BODY:
+            if self._reading is _BODY:
                 self._received = 0
         elif now - self._waiting_since >= limit:
             self.transport.close()
@@ -196,7 +226,7 @@ class ClientConnection(HttpToolsProtocol):
             self.transport.write(STATUS_LINE[status] + head + body)
         if is_idle:
             # Closing while the client still sends would lose the refusal in a reset. `sweep` ends the wait.
-            self._begin(_Reading.HEAD)
+            self._begin(_HEAD)
             self.transport.write_eof()
         else:
             self.abort()

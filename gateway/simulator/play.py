@@ -108,6 +108,7 @@ class Play:
 
     async def _stream(self, deltas: tuple[Delta, ...], finish: str) -> web.StreamResponse:
         wire, behaviour, fault = self._wire, self._behaviour, self._fault
+        self._gather_writes(not (behaviour.pace or behaviour.delay or fault))
         await self._start(wire.content_type)
         await self._write(wire.opening())
         await asyncio.sleep(behaviour.delay)
@@ -124,7 +125,14 @@ class Play:
             return await self._break_off()
         await self._write_deltas(deltas[behaviour.after :])
         await self._write(wire.closing(finish, len(deltas))[: -1 if fault == "unterminated" else None])
+        await self._response.write_eof()
+        self._gather_writes(False)
         return self._response
+
+    def _gather_writes(self, gathers: bool) -> None:
+        """A burst arrives in full packets, as it does from a provider that is a network away."""
+        if hasattr(socket, "TCP_CORK") and (transport := self._request.transport) and not transport.is_closing():
+            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, gathers)
 
     async def _send_document(self, document: Document, seconds: float = 0) -> web.StreamResponse:
         behaviour, fault = self._behaviour, self._fault

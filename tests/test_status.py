@@ -35,6 +35,7 @@ def report_failure(telemetry, route, number):
     attempt.end(1.0, record.failure, complete=False)
     attempt.longest_silence = number / 1000
     telemetry.end(record)
+    telemetry.report()
 
 
 @pytest.mark.parametrize("path", ["/status", "/status/feed"])
@@ -143,18 +144,19 @@ async def test_the_feed_stays_small_with_a_hundred_busy_routes(http, start_gatew
     assert len(json.dumps(steady)) < 16_000
 
 
-def test_memory_does_not_grow_with_requests():
+async def test_memory_does_not_grow_with_requests():
     with open(os.devnull, "wb") as sink:
         telemetry = Telemetry(config_of(upstream="http://127.0.0.1:1", log_level="off"), {}, sink.fileno())
 
-        def blocks_after(numbers):
+        async def blocks_after(numbers):
             for number in numbers:
                 report_failure(telemetry, "default", number)
+            await asyncio.sleep(0.05)  # Each batch's timer has to have run.
             gc.collect()
             return sys.getallocatedblocks()
 
-        warm = blocks_after(range(2000))
-        assert blocks_after(range(2000, 12_000)) - warm < 1000
+        warm = await blocks_after(range(2000))
+        assert await blocks_after(range(2000, 12_000)) - warm < 1000
         telemetry.close()
 
 

@@ -1,6 +1,5 @@
 """OpenAI's Chat Completions and legacy Completions, as some thirty providers speak them."""
 
-import re
 from typing import Any
 
 import msgspec
@@ -22,7 +21,6 @@ from gateway.dialects.jsontext import (
 REASONING = ("reasoning", "reasoning_content", "reasoning_text", "reasoning_details")
 # Fields that label a delta and carry nothing.
 LABELS = frozenset({"role", "name", "channel", "index", "token_id", "provider_metadata"})
-_ID_FIELD = re.compile(rb"(?:^|[\r\n])id:")
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -69,7 +67,7 @@ class ChatReader(ChoiceReader):
                     return Event(raw, TEXT, size, ((("text", choice.index), text),), self.position)
         kind = EMPTY
         if not self.recognised:
-            kind, self.recognised, self.position = STRUCTURE, True, bool(_ID_FIELD.search(raw))
+            kind, self.recognised, self.position = STRUCTURE, True, raw.startswith(b"id:") or b"\nid:" in raw
         pieces: list[Piece] = []
         finish = None
         for choice in value.choices or ():

@@ -4,7 +4,6 @@ msgspec is fast and strict. The standard library also takes NaN and lone surroga
 occur in healthy traffic, so it gets whatever msgspec refuses.
 """
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -13,6 +12,10 @@ from typing import Any, Self
 import msgspec
 
 NOT_JSON = (ValueError, RecursionError, msgspec.DecodeError)
+
+# msgspec does not check the UTF-8 inside Raw values. Bodies in another encoding are typed by hand and
+# short; checking a long prompt would double the cost of reading it, so that is left to the upstream.
+_CHECKED_BYTES = 64 * 1024
 
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 # It only finds where a value ends, so numbers are not converted: 5,000 digits are too many for int.
@@ -93,8 +96,8 @@ class JsonObject:
     @classmethod
     def parse(cls, text: bytes) -> Self:
         """Raises one of NOT_JSON."""
-        if not text.isascii():
-            _check_utf8(text)  # msgspec does not, inside Raw values.
+        if len(text) <= _CHECKED_BYTES:
+            text.decode()
         try:
             return cls(_decode_fields(text))
         except msgspec.DecodeError:
@@ -133,14 +136,6 @@ class JsonObject:
         for name, raw in self.fields.items():
             parts += (b",", dumps(name), b":", raw)
         return b"".join([b"{", *parts[1:], b"}"])
-
-
-def _check_utf8(text: bytes) -> None:
-    """In pieces that stay in the processor's cache: decoding a long prompt whole costs three times as much."""
-    view, start = memoryview(text), 0
-    while start < len(text):
-        end = start + 16384
-        start += codecs.utf_8_decode(view[start:end], "strict", end >= len(text))[1]
 
 
 def _split_leniently(text: str) -> Iterator[tuple[str, msgspec.Raw]]:

@@ -23,28 +23,30 @@ class Alarm(Generic[_Reason]):
     *check* returns the seconds until it wants to be called again.
     """
 
-    __slots__ = ("_check", "_handle", "_loop", "_reason", "task")
+    __slots__ = ("_check", "_due", "_handle", "_loop", "_reason", "task")
 
     def __init__(self, loop: asyncio.AbstractEventLoop, check: Callable[[], float]) -> None:
         self._loop = loop
         self._check: Callable[[], float] | None = check
         self._handle: asyncio.TimerHandle | None = None
+        self._due = OFF
         self._reason: _Reason | None = None
         self.task = asyncio.current_task(loop)
 
     def set(self, seconds: float) -> None:
-        if self._handle:
-            self._handle.cancel()
-            self._handle = None
-        if seconds != OFF:
-            seconds = max(seconds, RESOLUTION_SECONDS)
-            self._handle = self._loop.call_later(seconds, self._ring, self._loop.time() + seconds)
+        """Has *check* called within *seconds*. An earlier call that is already due will do."""
+        seconds = max(seconds, RESOLUTION_SECONDS)
+        if (due := self._loop.time() + seconds) < self._due:
+            if self._handle:
+                self._handle.cancel()
+            self._handle, self._due = self._loop.call_later(seconds, self._ring), due
 
-    def _ring(self, due: float) -> None:
-        if self._loop.time() - due > _LATE_SECONDS:
+    def _ring(self, may_be_late: bool = True) -> None:
+        if may_be_late and self._loop.time() - self._due > _LATE_SECONDS:
             # The process itself was held up, so what looks like silence may be waiting in a socket.
-            self._handle = self._loop.call_later(_LATE_SECONDS, self._ring, OFF)
+            self._handle = self._loop.call_later(_LATE_SECONDS, self._ring, False)
         elif self._check:
+            self._handle, self._due = None, OFF
             self.set(self._check())
 
     def interrupt(self, reason: _Reason) -> None:
@@ -60,6 +62,7 @@ class Alarm(Generic[_Reason]):
         return reason
 
     def stop(self) -> None:
-        self.set(OFF)
+        if self._handle:
+            self._handle.cancel()
         # The callback and the task both lead back to the owner, which could then wait for the collector.
-        self._check = self.task = None
+        self._check = self._handle = self.task = None

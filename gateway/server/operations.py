@@ -61,6 +61,7 @@ def operations_app(proxy: Proxy) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
+        telemetry.report()
         # A hundred busy routes make some 15,000 lines, for which no stream should wait.
         text = await asyncio.to_thread(generate_latest, telemetry.metrics.registry)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -75,6 +76,7 @@ def operations_app(proxy: Proxy) -> FastAPI:
         async def snapshots() -> AsyncIterator[str]:
             board, seen = telemetry.status, 0
             while True:
+                telemetry.report()
                 snapshot = board.snapshot(
                     request.query_params.get("route", ""),
                     incidents_seen=seen,

@@ -4,11 +4,11 @@ import contextlib
 from dataclasses import replace
 
 from tests.bench.rig import CEILING
-from tests.bench.workloads import BURST, PACED, PROMPT, SMALL, STANDARD, Workload
+from tests.bench.workloads import BURST, PACED, PROMPT, SMALL, STANDARD, STREAMED_PROMPT, Workload
 from tests.support.raw_client import DIALECTS
 
 # LiteLLM cannot keep up with the full load on one core, so it gets a share of it.
-_LITELLM_SHARE = {SMALL: 0.04, BURST: 0.03, PACED: 0.1, PROMPT: 0.04}
+_LITELLM_SHARE = {SMALL: 0.04, BURST: 0.03, PACED: 0.1, PROMPT: 0.04, STREAMED_PROMPT: 0.04}
 # The ceiling is set on a route of its own, so that the other workloads run on default settings.
 _WITH_CEILING = {"routes__ceiling__max_output_tokens": CEILING}
 
@@ -45,7 +45,7 @@ async def _beside_peers(rig, report, title, upstream):
 
 async def peers(rig, report):
     costs, names = await _beside_peers(rig, report, "Beside the peers", rig.plain)
-    report.plot(costs, STANDARD, names)
+    report.plot(costs, STANDARD[:4], names)
 
 
 async def tls(rig, report):

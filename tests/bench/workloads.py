@@ -46,7 +46,8 @@ PACED = Workload(
     "Event, 200 streams at 40/s", "words=200,pace=25ms", requests=200, concurrency=200, stream=True, units=200
 )
 PROMPT = Workload("440 KB prompt, ceiling applied", "words=24", requests=500, concurrency=8, prompt_bytes=440_000)
-STANDARD = (SMALL, BURST, PACED, PROMPT)
+STREAMED_PROMPT = replace(PROMPT, name="The same, with a streamed answer", stream=True)
+STANDARD = (SMALL, BURST, PACED, PROMPT, STREAMED_PROMPT)
 
 
 @functools.cache

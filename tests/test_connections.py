@@ -129,7 +129,6 @@ async def test_endless_trailers_end_the_connection(gateway, upstream, filler):
         request(headers={"transfer-encoding": "chunked"}),
         request(headers={"content-length": "-1"}),
         request(headers={"x-control": "a\x00b"}),
-        request(headers={"x-latin": "caf\xe9"}),
         request(b"zz\r\n", headers=CHUNKED),
         request(path="/v1/caf\xe9"),
         request(path="/v1/files?name=caf\xe9"),

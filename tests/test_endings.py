@@ -248,8 +248,10 @@ async def test_a_cap_breached_by_the_first_content_is_a_status_that_clients_do_n
     gateway = await start_gateway(upstream=upstream.url, max_response_bytes=2)
     path, body = request_for(api)
     async with http.post(gateway.url + path, json=body) as response:
-        assert (response.status, response.headers["x-should-retry"]) == (424 if api == "messages" else 400, "false")
+        assert (response.status, response.headers["x-should-retry"]) == (502 if api == "messages" else 400, "false")
         assert "response_too_large" in (await response.json())["error"]["message"]
+    async with http.post(gateway.url + path, json=body, headers={"user-agent": "ai/7 ai-sdk/anthropic/4"}) as response:
+        assert response.status == 400
 
 
 async def test_a_failed_response_goes_on_from_the_upstreams_own_numbering(through):

@@ -23,6 +23,7 @@ async def test_end_to_end_parts_of_a_request_pass_and_nothing_is_added(start_ups
         "Anthropic-Beta": "one",
         "anthropic-beta": "two",
         "x-title": "caf\xc3\xa9",
+        "x-latin": "caf\xe9",
         "x-empty": "",
         "cookie": "a=b",
     }
@@ -45,6 +46,7 @@ async def test_end_to_end_parts_of_a_request_pass_and_nothing_is_added(start_ups
         ("cookie", "a=b"),
         ("host", upstream.url.removeprefix("http://")),
         ("x-empty", ""),
+        ("x-latin", "caf\udce9"),
         ("x-title", "café"),
     ]
 

@@ -151,7 +151,7 @@ async def test_memory_does_not_grow_with_requests():
         async def blocks_after(numbers):
             for number in numbers:
                 report_failure(telemetry, "default", number)
-            await asyncio.sleep(0.05)  # Each batch's timer has to have run.
+            await asyncio.sleep(0)  # The loop frees cancelled timers.
             gc.collect()
             return sys.getallocatedblocks()
 

@@ -29,7 +29,7 @@ async def _serve(config: Config) -> None:
         gc.set_threshold(50_000, 20, 100)
         # Once it has freed a block this large, glibc reuses the memory of large bodies instead of
         # giving it back to the kernel after each, and faulting it in again for the next.
-        bytes(8 * 2**20)
+        bytes(30 * 2**20)
         log.logger.info(
             "listening",
             url=f"http://{gateway.address}",

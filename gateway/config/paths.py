@@ -1,5 +1,6 @@
 """From the path that a client asks for to the one that the upstream gets."""
 
+import functools
 import re
 from urllib.parse import quote, unquote
 
@@ -12,12 +13,15 @@ _ENDS_IN_VERSION = re.compile(_VERSION.pattern + "$")
 _MODEL_IN_PATH = re.compile(r"(?i).*?/openai/deployments/([^/]+)|(?>.*?/models/)(.+):\w+$")
 # Some servers end the path or the segment at these and others read on, so no one endpoint is meant.
 _AMBIGUOUS = re.compile(r"[\x00-\x1f\x7f;?#]")
+# Clients ask for the same few paths all day.
+_remembered = functools.lru_cache(maxsize=64)
 
 
 class BadPath(ValueError):
     pass
 
 
+@_remembered
 def normalise(path: str) -> str:
     """Resolves dot segments and doubled slashes. Other escapes stay: ids may contain %2F."""
     if _ORDINARY.fullmatch(path):
@@ -36,6 +40,7 @@ def normalise(path: str) -> str:
     return "/" + "/".join(segments) + ("/" if segments and path.endswith("/") else "")
 
 
+@_remembered
 def as_understood(path: str) -> str:
     """What the most lenient server, or a chain of them, would take the path to mean."""
     return _decoded(path).lower()
@@ -65,6 +70,7 @@ def upstream_path(base: BaseUrl, path: str, *, sdk_adds_version: bool) -> str:
     return base.path + path
 
 
+@_remembered
 def model_in(path: str) -> str | None:
     """Gemini and Vertex name the model in the path, and Azure the deployment."""
     match = _MODEL_IN_PATH.match(_decoded(path))

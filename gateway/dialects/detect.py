@@ -11,7 +11,9 @@ from gateway.dialects.messages import Messages
 from gateway.dialects.responses import Responses, ResumedResponses
 from gateway.dialects.vendors import ERROR_SHAPES, Vendor
 
-_MESSAGES = Messages("anthropic")
+# Whatever x-should-retry says, Claude Code sends a request again after a 400, and Vercel's SDK after a 502.
+_MESSAGES = Messages()
+_MESSAGES_FOR_VERCEL = Messages(cap_status=400)
 _GEMINI = Gemini(streaming=False)
 _GEMINI_SSE = Gemini(streaming=True)
 _GEMINI_ARRAY = Gemini(streaming=True, as_array=True)
@@ -20,14 +22,13 @@ _BY_ENDING: dict[str, Dialect] = {
     "/chat/completions": Chat(),
     "/completions": Completions(),
     "/responses": Responses(),
-    "/v1/messages": _MESSAGES,
     ":generatecontent": _GEMINI,
 }
 _LOOKUP = re.compile(
     r"(/(embeddings|rerank|count_tokens|responses/input_tokens|tokenize)"
     r"|:(embedcontent|batchembedcontents|counttokens)|/count-tokens:rawpredict)$"
 )
-_VERTEX_CLAUDE = re.compile(r"/publishers/anthropic/models/.+:(stream)?rawpredict$")
+_MESSAGES_PATH = re.compile(r"(^|/v1)/messages$|/publishers/anthropic/models/[^/]+:(stream)?rawpredict$")
 _GOOGLE_PATH = re.compile(r"^(/upload)?/v1(alpha|beta)\d*/(?!openai/)|/publishers/google/|:\w+(contents?|tokens)$")
 _LOOKUPS = {vendor: Lookup(vendor) for vendor in ERROR_SHAPES}
 _PLAIN = {vendor: Dialect(vendor) for vendor in ERROR_SHAPES}
@@ -44,8 +45,8 @@ def detect(method: str, path: str, query: str, headers: dict[bytes, bytes]) -> D
             return _GEMINI_SSE if options.get("alt", options.get("$alt")) == "sse" else _GEMINI_ARRAY
         if _LOOKUP.search(path):
             return _LOOKUPS[_vendor(path, headers)]
-        if path == "/messages" or _VERTEX_CLAUDE.search(path):
-            return _MESSAGES
+        if _MESSAGES_PATH.search(path):
+            return _MESSAGES_FOR_VERCEL if b"ai-sdk" in headers.get(b"user-agent", b"") else _MESSAGES
     elif method == "GET" and re.search(r"/responses/[^/]+$", path) and _asks_for_stream(query):
         return _RESUMED
     return _PLAIN[_vendor(path, headers)]

@@ -38,13 +38,7 @@ class SseFramer:
 
     def feed(self, chunk: bytes) -> list[bytes]:
         if self.pending:
-            # Searching only what is new keeps a 20 MB event linear.
-            seam = self.pending[-2:] + chunk
-            self.pending += chunk
-            if not ((10 in seam or 13 in seam) and _BLANK_LINE.search(seam)):
-                return []
-            chunk = bytes(self.pending)
-            self.pending = bytearray()
+            return self._finish_pending(chunk)
         if 13 not in chunk:
             end = b"\n\n"
         elif chunk.count(13) == chunk.count(10) == chunk.count(b"\r\n"):
@@ -57,6 +51,17 @@ class SseFramer:
         elif len(frames) == 1:
             return [chunk]
         return [frame + end for frame in frames]
+
+    def _finish_pending(self, chunk: bytes) -> list[bytes]:
+        # Searching only what is new keeps a 20 MB event linear.
+        tail = bytes(self.pending[-2:])
+        blank = _BLANK_LINE.search(tail + chunk) if 10 in chunk or 13 in chunk or 13 in tail else None
+        if not blank:
+            self.pending += chunk
+            return []
+        end = blank.end() - len(tail)
+        frame, self.pending = b"".join((self.pending, chunk[:end])), bytearray()
+        return [frame, *self.feed(chunk[end:])]
 
     def _split_mixed(self, chunk: bytes) -> list[bytes]:
         frames, start = [], 0

@@ -122,8 +122,10 @@ class Messages(Dialect):
     name = "messages"
     reader = MessagesReader
     token_fields = TokenFields(names=("max_tokens",), budget_objects=("thinking",), budget_names=("budget_tokens",))
-    # Whatever x-should-retry says, Claude Code sends the request again after a 400, and Vercel's SDK after a 5xx.
-    cap_status = 424
+
+    def __init__(self, *, cap_status: int = 502) -> None:
+        super().__init__("anthropic")
+        self.cap_status = cap_status
 
     def text_idle_seconds(self, body: JsonObject) -> float | None:
         # A gap of 185 s in mid-text, without pings, has been seen in a healthy answer.

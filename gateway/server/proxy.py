@@ -134,10 +134,6 @@ class _Request:
             raise Refusal("upgrade_unsupported", "WebSockets would pass the guards by; use HTTP")
         if self._scope["method"] == "TRACE":
             raise Refusal("invalid_request", "TRACE would show the upstream's key")
-        try:
-            b"\n".join([value for _, value in headers]).decode()
-        except UnicodeDecodeError:
-            raise Refusal("invalid_request", "a header's value is not valid UTF-8") from None
         if not query.isascii():
             raise Refusal("invalid_request", "the query has to be percent-encoded")
         return headers, query

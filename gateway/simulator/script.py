@@ -43,9 +43,11 @@ def whole_answer(behaviour: Behaviour) -> tuple[Delta, ...]:
 
 def endless(behaviour: Behaviour) -> Iterator[Delta]:
     """Deltas of about 1 KB, so that the default cap is reached within a second."""
-    words = _words(behaviour.seed + 1)
     if behaviour.fault == "runaway":
-        return (("text", " " + "".join(itertools.islice(words, 160))) for _ in itertools.count())
+        chance = random.Random(behaviour.seed)
+        lines = [" " + " ".join(chance.choices(_PASSAGE, k=16)) for _ in range(64)]
+        return (("text", "".join(chance.choices(lines, k=10))) for _ in itertools.count())
+    words = _words(behaviour.seed + 1)
     # A pattern with one "!" cannot have a shorter period.
     pattern = "".join(itertools.islice(words, behaviour.period)).encode("ascii", "replace").decode()
     return itertools.repeat(("text", pattern[: behaviour.period - 1] + "!"))

@@ -29,6 +29,7 @@ class Telemetry:
         self.status = StatusBoard(config.routes.by_name)
         self.in_flight: Counter[str] = Counter()
         self._finished: list[Record] = []
+        self._next_report: asyncio.TimerHandle | None = None
         self._traces = self._start_traces(environment)
         self.metrics.watch("log_lines_dropped", lambda: self.log.writer.dropped_lines)
         for name in config.routes.by_name:
@@ -78,14 +79,16 @@ class Telemetry:
         if self._traces:
             self._traces.request(record, Summary(record))
         self._finished.append(record)
-        if len(self._finished) == 1:
-            asyncio.get_running_loop().call_later(_BATCH_SECONDS, self.report)
+        if self._next_report is None:
+            self._next_report = asyncio.get_running_loop().call_later(_BATCH_SECONDS, self.report)
         elif len(self._finished) == _BATCH_RECORDS:
             self.report()
 
     def report(self) -> None:
         """In batches: code that runs once a request is never in the processor's cache, and costs double."""
-        records, self._finished = self._finished, []
+        if self._next_report:
+            self._next_report.cancel()
+        records, self._finished, self._next_report = self._finished, [], None
         summaries = list(map(Summary, records))
         for report in (self.log.request, self.metrics.request, self.status.request):
             for record, summary in zip(records, summaries, strict=True):

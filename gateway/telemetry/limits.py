@@ -36,7 +36,7 @@ def _automatic_idle(route: Route) -> tuple[Limit, Limit]:
     plain = JsonObject({})
     places = (
         (Chat().text_idle_seconds(plain), "in text"),
-        (Messages("anthropic").text_idle_seconds(plain), "in Messages text"),
+        (Messages().text_idle_seconds(plain), "in Messages text"),
         (LONG_SILENCE_SECONDS, "outside text"),
     )
     lines = [(seconds, f"{show_duration(seconds)} {place}") for seconds, place in places if seconds]

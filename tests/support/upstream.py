@@ -75,7 +75,7 @@ class Received:
         self.target += url.decode()
 
     def on_header(self, name, value):
-        self.header_list.append((name.decode().lower(), value.decode()))
+        self.header_list.append((name.decode().lower(), value.decode(errors="surrogateescape")))
 
     def on_body(self, body):
         self.body += body

@@ -287,7 +287,7 @@ class Run:
             elif code := _OWN_CODE.search(self.body, position):
                 step, position = error(code[1].decode()), len(self.body)
             else:
-                is_reissued = b"Simulated" in self.body[position:]
+                is_reissued = re.search(rb"Simulated|The upstream failed", self.body[position:])
                 step, position = error("upstream") if is_reissued else raw(self.body[position:]), len(self.body)
             self.timeline.append((next(seconds for end, seconds in self._writes if end >= position), step))
 

@@ -10,17 +10,16 @@ import httpx
 from gateway.config.routes import Route
 from gateway.config.values import OFF
 from gateway.dialects.decoder import PlainDecoder, ResponseDecoder
-from gateway.dialects.errors import Failure, Headers, Nature
-from gateway.dialects.events import ACTIVITY, EMPTY, Event
+from gateway.dialects.errors import Failure, Headers
+from gateway.dialects.events import EMPTY, Event
 from gateway.guards.buffers import Buffer
 from gateway.guards.credentials import end_to_end
-from gateway.guards.deadlines import Deadlines
-from gateway.guards.failures import Refusal, own_failure, timed_out
+from gateway.guards.failures import Refusal, own_failure
 from gateway.guards.retry import read_status_error, with_advice
-from gateway.relay.call import Call, Upload
-from gateway.relay.timing import RESOLUTION_SECONDS, Alarm, is_being_cancelled
-from gateway.relay.transport import Misconfigured
+from gateway.relay.call import Call
+from gateway.relay.timing import RESOLUTION_SECONDS
 from gateway.relay.upstreams import Upstreams
+from gateway.relay.watchdog import RELEASE, Watchdog
 
 # Closing at the terminal event would cost the connection: the body's end usually comes a moment later.
 _LINGER_SECONDS = 0.25
@@ -29,7 +28,6 @@ _ERROR_BODY_SECONDS = 5.0
 # Rather more than an event's object and list entry take, so that a flood of tiny ones is bounded too.
 _HELD_EVENT_OVERHEAD_BYTES = 256
 _DESCRIBE_THE_BODY = frozenset({b"content-length", b"content-encoding"})
-_RELEASE = own_failure("internal_error", "not a failure: the held opening is due")
 
 
 class Attempt:
@@ -48,13 +46,7 @@ class Attempt:
         self.decoder: ResponseDecoder | PlainDecoder = (
             ResponseDecoder(dialect.reader(), arrays_stream=dialect.arrays_stream) if dialect.reader else PlainDecoder()
         )
-        text_idle_seconds = dialect.text_idle_seconds(call.body) if call.streams else None
-        self._clocks = Deadlines(route, streams=call.streams, text_idle_seconds=text_idle_seconds)
-        self._alarm: Alarm[Failure] = Alarm(self._loop, self._check_clocks)
-        self._waiting_since: float | None = None
-        self._release_at = OFF
-        # Set once the outcome is known, and only a remainder is awaited.
-        self._give_up_at = OFF
+        self._watchdog = Watchdog(self._loop, call, route)
         self._slot: asyncio.Semaphore | None = None
         self._response: httpx.Response | None = None
         self._chunks: AsyncIterator[bytes]
@@ -93,21 +85,22 @@ class Attempt:
             return events
         if self._ended:
             return []
-        self._alarm.task = self._alarm.task or asyncio.current_task(self._loop)
+        alarm = self._watchdog.alarm
+        alarm.task = alarm.task or asyncio.current_task(self._loop)
         while not (events := await self._receive()) and not self._ended:
             pass
         return events
 
     async def close(self) -> None:
         self._ended = True
-        self._alarm.stop()
+        self._watchdog.alarm.stop()
         self._buffer.resize(0)
         if self._slot:
             self._slot.release()
             self._slot = None
         if self.record.outcome is None:
             self.record.end(self._loop.time(), self.failure, complete=self.decoder.complete)
-            self.record.longest_silence = self._clocks.longest_silence if self._call.streams else None
+            self.record.longest_silence = self._watchdog.clocks.longest_silence if self._call.streams else None
             if isinstance(self.decoder, ResponseDecoder):
                 self.record.finish_reason = self.decoder.reader.finish_reason
                 self.record.tokens = self.decoder.reader.tokens()
@@ -116,21 +109,19 @@ class Attempt:
             await response.stream.aclose()  # type: ignore[union-attr]
 
     async def _send(self) -> None:
-        self._alarm.task = asyncio.current_task(self._loop)
         if slot := self._upstreams.slots.get(self.route.name):
             await slot.acquire()
             self._slot = slot
         request = self._call.for_upstream(self.route, self.record.headers)
-        self._waiting_since = self._loop.time()
-        self._alarm.set(self._check_clocks())
+        self._watchdog.start()
         try:
             self._response = response = await self._upstreams.transport.handle_async_request(request)
         except (httpx.RequestError, asyncio.CancelledError) as error:
-            self.failure = self._explain(error)
+            self.failure = self._watchdog.explain(error)
             return
         finally:
-            self._stop_waiting()
-        self._clocks.heard(EMPTY, has_content=False)
+            self._watchdog.stop_waiting()
+        self._watchdog.clocks.heard(EMPTY, has_content=False)
         self._chunks = aiter(response.stream)  # type: ignore[arg-type]
         self.status = self.record.status = response.status_code
         is_relayed_unread = self._call.dialect.reader is None and self.status < 400
@@ -139,16 +130,13 @@ class Attempt:
         )
         self.record.note_headers(self.headers)
         if is_relayed_unread:
-            # A download may take longer than one answer, as long as it moves.
-            self._clocks = Deadlines(self.route, streams=True, text_idle_seconds=None)
-            self._clocks.heard(ACTIVITY, has_content=True)
-            self._alarm.set(self._check_clocks())
+            self._watchdog.watch_download()
         elif self.status >= 300:
             await self._read_error_body()
 
     async def _read_error_body(self) -> None:
         self.decoder, self._collects = PlainDecoder(), True
-        self._give_up_after(_ERROR_BODY_SECONDS)
+        self._watchdog.give_up_after(_ERROR_BODY_SECONDS)
         await self._hold(OFF)
         # The status line has said what went wrong, even if the body then breaks off.
         body = b"".join(event.raw for event in self._held)
@@ -159,38 +147,38 @@ class Attempt:
         self.record.end(self._loop.time(), self.failure, complete=False)
 
     async def _hold(self, release_at: float) -> None:
+        watchdog = self._watchdog
         while not self._ended and self._is_holding():
             events = await self._receive(holding=True)
             self._held += events
             if self._collects or self._ended or self.decoder.has_content:
                 continue
-            if self._release_at == OFF and any(event.kind for event in events):
-                self._release_at = release_at
-                self._alarm.set(self._check_clocks())
-            if self._loop.time() + RESOLUTION_SECONDS >= self._release_at:
+            if watchdog.release_at == OFF and any(event.kind for event in events):
+                watchdog.schedule_release(release_at)
+            if self._loop.time() + RESOLUTION_SECONDS >= watchdog.release_at:
                 break
-        self._release_at = OFF
-        self._alarm.task = None  # A hedged attempt is read on by another task.
+        watchdog.release_at = OFF
+        watchdog.alarm.task = None  # A hedged attempt is read on by another task.
 
     def _is_holding(self) -> bool:
         return self._collects or not self.decoder.has_content
 
     async def _receive(self, *, holding: bool = False) -> list[Event]:
         """One read's events. This is the path of every event."""
-        decoder = self.decoder
-        self._waiting_since = since = self._loop.time()
+        decoder, watchdog = self.decoder, self._watchdog
+        watchdog.waiting_since = since = self._loop.time()
         try:
             chunk = await anext(self._chunks)
         except StopAsyncIteration:
             return await self._end(None)
         except (httpx.RequestError, asyncio.CancelledError) as error:
-            self._stop_waiting()
-            reason = self._explain(error)
-            return [] if reason is _RELEASE else await self._end(reason)
-        self._waiting_since = None
-        self._clocks.waited(self._loop.time() - since)
+            watchdog.stop_waiting()
+            reason = watchdog.explain(error)
+            return [] if reason is RELEASE else await self._end(reason)
+        watchdog.waiting_since = None
+        watchdog.clocks.waited(self._loop.time() - since)
         events = decoder.feed(chunk)
-        self._clocks.heard(decoder.latest, decoder.has_content)
+        watchdog.clocks.heard(decoder.latest, decoder.has_content)
         if holding and self._is_holding():
             self._held_bytes += sum(len(event.raw) + _HELD_EVENT_OVERHEAD_BYTES for event in events)
         if (size := self._held_bytes + decoder.pending_bytes) != self._buffer.size:
@@ -203,18 +191,14 @@ class Attempt:
         if decoder.failure:
             return events + await self._end(None)
         if decoder.complete:
-            if self._give_up_at == OFF:
-                self._give_up_after(_LINGER_SECONDS)
-            elif since >= self._give_up_at:  # The alarm only ends a wait, and a flood causes none.
+            if watchdog.give_up_at == OFF:
+                watchdog.give_up_after(_LINGER_SECONDS)
+            elif since >= watchdog.give_up_at:  # The alarm only ends a wait, and a flood causes none.
                 return events + await self._end(None)
         return events
 
-    def _give_up_after(self, seconds: float) -> None:
-        self._give_up_at = self._loop.time() + seconds
-        self._alarm.set(self._check_clocks())
-
     async def _end(self, interruption: Failure | None) -> list[Event]:
-        self._stop_waiting()
+        self._watchdog.stop_waiting()
         decoder = self.decoder
         events = [] if decoder.failure else decoder.finish(cleanly=interruption is None)
         if decoder.failure:
@@ -224,41 +208,3 @@ class Attempt:
             self.failure = interruption or unfinished
         await self.close()
         return events
-
-    def _stop_waiting(self) -> None:
-        if self._waiting_since is not None:
-            self._clocks.waited(self._loop.time() - self._waiting_since)
-            self._waiting_since = None
-
-    def _check_clocks(self) -> float:
-        now = self._loop.time()
-        left, code, limit = self._clocks.next_expiry()
-        early = min(self._release_at, self._give_up_at) - now
-        if self._waiting_since is None:
-            # The client is being waited for. Whatever is due has to wait for the next read.
-            return max(min(left, early, self._clocks.shortest_limit), 0.05)
-        if isinstance(upload := self._call.content, Upload) and upload.sent_at:
-            # Waiting for an answer starts when the upload ends.
-            self._waiting_since = max(self._waiting_since, upload.sent_at)
-        left -= now - self._waiting_since
-        if min(left, early) >= RESOLUTION_SECONDS:
-            return min(left, early, self._clocks.shortest_limit)
-        is_release = self._release_at - now < RESOLUTION_SECONDS <= left
-        self._alarm.interrupt(_RELEASE if is_release else timed_out(code, limit, self.route))
-        return min(left, self._clocks.shortest_limit) if is_release else OFF
-
-    def _explain(self, error: httpx.RequestError | asyncio.CancelledError) -> Failure:
-        """Why a wait for the upstream broke off. Raises if it was cancelled from further out."""
-        # A library may answer a cancellation with an error of its own.
-        if isinstance(error, asyncio.CancelledError) or is_being_cancelled():
-            return self._alarm.claim()
-        if isinstance(error, httpx.ConnectTimeout):
-            return timed_out("connect_timeout", self.route.connect_timeout, self.route)
-        if isinstance(error, httpx.ConnectError):
-            message = f"the upstream cannot be reached ({error}); {self.route.variable('upstream')} names it"
-            failure = own_failure("upstream_unreachable", message, never_started=True)
-            return replace(failure, nature=Nature.ROUTE_BOUND) if isinstance(error, Misconfigured) else failure
-        if isinstance(error, httpx.DecodingError):
-            failure = own_failure("upstream_interrupted", f"the upstream's response cannot be read: {error}")
-            return replace(failure, nature=Nature.FINAL)
-        return own_failure("upstream_interrupted", f"the connection to the upstream broke ({error})")

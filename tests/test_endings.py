@@ -364,6 +364,19 @@ async def test_a_background_response_gives_its_id_before_any_content(start_upstr
     await eventually(lambda: upstream.open_connections == 0)
 
 
+@pytest.mark.parametrize("delivered", [[], [8, 9]])
+async def test_a_resumed_response_fails_under_its_own_id_and_the_next_number(
+    start_upstream, start_gateway, http, delivered
+):
+    deltas = [typed("response.output_text.delta", sequence_number=n, delta="ab") for n in delivered]
+    upstream = await start_upstream(reply(client_has_headers := asyncio.Event(), *deltas))
+    gateway = await start_gateway(upstream=upstream.url, heartbeat_interval="20ms", max_attempts=1)
+    async with http.get(f"{gateway.url}/v1/responses/resp_aB3=?stream=true&starting_after=7") as response:
+        client_has_headers.set()
+        last = json.loads((await response.read()).rpartition(b"data: ")[2])
+    assert (last["response"]["id"], last["sequence_number"]) == ("resp_aB3=", 8 + len(delivered))
+
+
 async def test_a_resumed_response_is_guarded(start_upstream, start_gateway):
     deltas = [typed("response.output_text.delta", sequence_number=n, delta="ab") for n in (8, 9, 10)]
     upstream = await start_upstream(reply(status=503), reply(*deltas))

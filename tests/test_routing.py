@@ -151,6 +151,7 @@ async def test_the_upstream_sees_only_the_model_that_was_routed_by(cheap_only, s
         (VERTEX % "old@2", {}, VERTEX % "new@1", {}),
         (GEMINI % "llama3:8b", {}, GEMINI % "new@1", {}),
         ("/v1beta/%6dodels/old%3AgenerateContent", {}, GEMINI % "new@1", {}),
+        ("/v1beta/models/old:generateContent.", {}, GEMINI % "new@1", {}),
         ("/v1beta/models%2Fold:generateContent%20", {}, GEMINI % "new@1", {}),
         ("/openai/%64eployments/old/chat/completions?api-version=2024-10-21", {}, AZURE % "new@1", {}),
     ],
@@ -192,6 +193,9 @@ async def test_odd_spellings_get_the_same_guards(upstream, start_gateway, send):
         "/v1/chat%2Fcompletions",
         "/v1/chat%5Ccompletions",
         "/v1/chat/completions%20",
+        "/v1/chat/completions.",
+        "/v1/chat./completions%2e%20.",
+        "/v1/chat/completions/...",
         "/v1/chat/completions%2F",
     ]:
         request = (await send(gateway, path)).received

@@ -6,13 +6,14 @@ from urllib.parse import quote, unquote
 
 from gateway.config.values import BaseUrl
 
-_ORDINARY = re.compile(r"(/[\w@:-][\w.@:-]*)+", re.ASCII)
+_ORDINARY = re.compile(r"(/[\w@:-][\w.@:-]*+(?<!\.))+", re.ASCII)
 _VERSION = re.compile(r"/v1(?:(?:alpha|beta)\d*)?(?=/|$)")
 _ENDS_IN_VERSION = re.compile(_VERSION.pattern + "$")
 # The atomic group keeps a path that repeats /models/ from taking quadratic time.
 _MODEL_IN_PATH = re.compile(r"(?i).*?/openai/deployments/([^/]+)|(?>.*?/models/)(.+):\w+$")
 # Some servers end the path or the segment at these and others read on, so no one endpoint is meant.
 _AMBIGUOUS = re.compile(r"[\x00-\x1f\x7f;?#]")
+_RESPONSE_ID = re.compile(r"(?<=/responses/)resp_[^/:]+$")
 # Clients ask for the same few paths all day.
 _remembered = functools.lru_cache(maxsize=64)
 
@@ -42,8 +43,11 @@ def normalise(path: str) -> str:
 
 @_remembered
 def as_understood(path: str) -> str:
-    """What the most lenient server, or a chain of them, would take the path to mean."""
-    return _decoded(path).lower()
+    """What the most lenient server, or a chain of them, would take the path to mean. A response's id keeps its case."""
+    decoded = _decoded(path)
+    if response_id := _RESPONSE_ID.search(decoded):
+        return decoded[: response_id.start()].lower() + response_id[0]
+    return decoded.lower()
 
 
 def _decoded(path: str) -> str:
@@ -55,7 +59,9 @@ def _decoded(path: str) -> str:
     if _AMBIGUOUS.search(decoded):
         raise BadPath("the path has a semicolon, or an encoded ?, # or control character")
     segments = (part.strip(" ") for part in re.split(r"[/\\]", decoded))
-    return "".join("/" + segment for segment in segments if segment not in ("", "."))
+    # Servers on Windows drop the dots and spaces that end a segment.
+    trimmed = (segment if segment == ".." else segment.rstrip(". ") for segment in segments)
+    return "".join("/" + segment for segment in trimmed if segment)
 
 
 def upstream_path(base: BaseUrl, path: str, *, sdk_adds_version: bool) -> str:

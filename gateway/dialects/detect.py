@@ -17,7 +17,6 @@ _MESSAGES_FOR_VERCEL = Messages(cap_status=400)
 _GEMINI = Gemini(streaming=False)
 _GEMINI_SSE = Gemini(streaming=True)
 _GEMINI_ARRAY = Gemini(streaming=True, as_array=True)
-_RESUMED = ResumedResponses()
 _BY_ENDING: dict[str, Dialect] = {
     "/chat/completions": Chat(),
     "/completions": Completions(),
@@ -35,7 +34,7 @@ _PLAIN = {vendor: Dialect(vendor) for vendor in ERROR_SHAPES}
 
 
 def detect(method: str, path: str, query: str, headers: dict[bytes, bytes]) -> Dialect:
-    """*path* is decoded, in lower case and without a route's prefix."""
+    """*path* is decoded, in lower case but for a response's id, and without a route's prefix."""
     if method == "POST":
         for ending, dialect in _BY_ENDING.items():
             if path.endswith(ending):
@@ -47,8 +46,9 @@ def detect(method: str, path: str, query: str, headers: dict[bytes, bytes]) -> D
             return _LOOKUPS[_vendor(path, headers)]
         if _MESSAGES_PATH.search(path):
             return _MESSAGES_FOR_VERCEL if b"ai-sdk" in headers.get(b"user-agent", b"") else _MESSAGES
-    elif method == "GET" and re.search(r"/responses/[^/]+$", path) and _asks_for_stream(query):
-        return _RESUMED
+    elif method == "GET" and (resumed := re.search(r"/responses/([^/]+)$", path)) and _asks_for_stream(query):
+        after = dict(parse_qsl(query)).get("starting_after", "")
+        return ResumedResponses(resumed[1], int(after) if re.fullmatch(r"[0-9]{1,15}", after) else -1)
     return _PLAIN[_vendor(path, headers)]
 
 

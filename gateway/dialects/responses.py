@@ -173,6 +173,9 @@ class Responses(Dialect):
     name = "responses"
     reader = ResponsesReader
     token_fields: TokenFields | None = TokenFields(names=("max_output_tokens",), minimum=16)
+    # What an error ending says while no event has told the client otherwise.
+    _response_id = "resp_failed"
+    _starting_after = -1
 
     def opens_at_once(self, body: JsonObject) -> bool:
         # The opening carries the id by which a background response is resumed or cancelled.
@@ -193,12 +196,12 @@ class Responses(Dialect):
     def error_ending(self, failure: Failure, position: _Position | None) -> bytes:
         if failure.event:
             return failure.event
-        identity, sequence = position or (None, -1)
+        identity, sequence = position or (None, self._starting_after)
         # The top-level error makes SDKs raise. Codex reads the inner code, and retries all but a few.
         inner = failure.code
         if not failure.from_upstream:
             inner = "invalid_prompt" if failure.status < 500 else "server_error"
-        response = {"id": "resp_failed", "object": "response", "created_at": 0, "model": "", **(identity or {})}
+        response = {"id": self._response_id, "object": "response", "created_at": 0, "model": "", **(identity or {})}
         response |= {"status": "failed", "output": [], "error": {"code": inner, "message": failure.message}}
         document = {"type": "response.failed", "sequence_number": sequence + 1, "response": response}
         return encode_event(dumps(document | self.error_document(failure)), "response.failed")
@@ -214,6 +217,10 @@ class ResumedResponses(Responses):
     """A background response, read again by GET."""
 
     token_fields = None
+
+    def __init__(self, response_id: str, starting_after: int) -> None:
+        super().__init__()
+        self._response_id, self._starting_after = response_id, starting_after
 
     def streams(self, body: JsonObject) -> bool:
         return True

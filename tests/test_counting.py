@@ -47,6 +47,13 @@ STREAMS = {
         "labels of interleaved calls": [call_delta(n, id=f"i{n}", name="f", arguments="x") for n in (0, 1, 0, 1)],
         "calls that share an index": [call_delta(id=f"i{n}", name="f", arguments="{}") for n in (0, 1)],
         "reasoning_text": [chat_chunk({"reasoning_text": TEN, "reasoning_opaque": NOT})],
+        "an unknown field": [chat_chunk({"thinking": SIX}), chat_chunk({"role": "assistant", "draft": "text"})],
+        "unknown labels and mirrors": [chat_chunk({"type": "text", "content": TEN, "text": TEN})],
+        "unknown signatures and media": [
+            chat_chunk({"signature": "Ab+/" * 20}),
+            chat_chunk({"picture": "data:image/png;base64," + "A" * 99}),
+            chat_chunk(TEN),
+        ],
         "content of another type": [chat_chunk({"content": {"a": "bc"}})],
         "media": [chat_chunk({"content": TEN, "images": [{"image_url": {"url": NOT}}]})],
         "not JSON": [sse("not JSON!!")],

@@ -1,5 +1,6 @@
 """OpenAI's Chat Completions and legacy Completions, as some thirty providers speak them."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -21,6 +22,9 @@ from gateway.dialects.jsontext import (
 REASONING = ("reasoning", "reasoning_content", "reasoning_text", "reasoning_details")
 # Fields that label a delta and carry nothing.
 LABELS = frozenset({"role", "name", "channel", "index", "token_id", "provider_metadata"})
+_GENERATED = ("content", "refusal", "tool_calls", "function_call", *REASONING)
+# A signature, or media in base64 or at a URL.
+_OPAQUE = re.compile(r"[!-~]{64,}")
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -119,8 +123,7 @@ class ChatReader(ChoiceReader):
             elif any(strings_in(value)):
                 # Audio, images, annotations, a server's own tools, or something new.
                 has_more = True
-                transcript = as_dict(value).get("transcript") if field == "audio" else None
-                pieces.append((("other", index), as_text(transcript)))
+                pieces.append((("other", index), _other_text(delta, field)))
         if reasoning:
             pieces.append((("reasoning", index), reasoning))
         return ACTIVITY if has_more else TEXT if has_text else EMPTY
@@ -139,6 +142,15 @@ class ChatReader(ChoiceReader):
         if arguments := as_text(function.get("arguments") or function.get("input")):
             pieces.append((("tool", index, call_id if number is None else number), arguments))
         return bool(arguments or call_id or name)
+
+
+def _other_text(delta: dict[str, Any], field: str) -> str:
+    value = delta[field]
+    if field == "audio":
+        return as_text(as_dict(value).get("transcript"))
+    # Beside known content, a string in an unknown field is a label or a mirror of it.
+    is_text = type(value) is str and not any(map(delta.get, _GENERATED)) and not _OPAQUE.fullmatch(value)
+    return value if is_text else ""
 
 
 def _join(parts: list[dict[str, Any]], *fields: str) -> str:

@@ -59,7 +59,7 @@ def test_a_behaviour_has_several_spellings(spelling):
     assert (behaviour.fault, behaviour.after) == ("stall", 5)
 
 
-@pytest.mark.parametrize("model", ["gpt-4o", "meta-llama/Llama-3:8b", "Command-R+"])
+@pytest.mark.parametrize("model", ["gpt-4o", "meta-llama/Llama-3:8b", "Command-R+", "base+lora-v2"])
 async def test_an_ordinary_models_name_is_healthy(ask, model):
     assert (await ask(model))[0] == 200
 
@@ -68,6 +68,8 @@ async def test_an_ordinary_models_name_is_healthy(ask, model):
     ("model", "named"),
     [
         ("stal,after=1", "stal"),
+        ("stal+tool", "stal"),
+        ("aftr=1", "aftr"),
         ("after=x", "after"),
         ("rate=2", "rate"),
         ("status=99", "status"),

@@ -101,10 +101,11 @@ OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
 
 @functools.lru_cache(maxsize=256)
 def parse_behaviour(text: str) -> Behaviour:
-    """A single unknown word is an ordinary model's name, and healthy. Other mistakes raise ValueError."""
+    """An ordinary model's name is healthy. Other mistakes raise ValueError."""
     chosen: dict[str, Any] = {}
     # Some clients read a comma in a model's name as a list of models.
     entries = values.items(text.replace("+", ","))
+    unknown = []
     for entry in entries:
         name, has_value, value = (part.strip() for part in entry.partition("="))
         name = name.lower().replace("-", "_")
@@ -116,8 +117,10 @@ def parse_behaviour(text: str) -> Behaviour:
                 raise ValueError(f"{name}: {error}") from None
         elif name in FAULTS and not has_value:
             chosen["fault"] = name
-        elif name != "healthy" and (has_value or len(entries) > 1):
-            raise ValueError(f"{name} is none of: {', '.join({**FAULTS, **OPTIONS})}")
+        elif name != "healthy":
+            unknown.append(name)
+    if unknown and (len(unknown) < len(entries) or "=" in text or "," in text):
+        raise ValueError(f"{unknown[0]} is none of: {', '.join({**FAULTS, **OPTIONS})}")
     for name in FAULTS:
         if name in chosen:  # A fault that takes a value.
             chosen.setdefault("fault", name)

@@ -81,6 +81,13 @@ def test_check_masks_every_secret(command):
     assert (status, output.count("********"), SECRET in output) == (0, 3, False)
 
 
+@pytest.mark.parametrize(("variable", "value"), [("HTTPS_PROXY", "socks5://127.0.0.1:1"), ("SSL_CERT_FILE", "absent")])
+def test_check_refuses_a_variable_that_would_stop_serve(command, monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    status, output, errors = command("check", upstream=URL.replace("http", "https"))
+    assert (status, output, errors.startswith(f"gateway: {variable}: ")) == (2, "", True)
+
+
 def test_check_prints_a_value_that_is_not_text(command):
     status, output, _ = command("check", upstream=URL, models=os.fsdecode(b"caf\xe9"))
     assert (status, "caf\\udce9" in output) == (0, True)

@@ -203,6 +203,8 @@ def test_any_text_is_a_value_or_an_error_that_names_the_variable(name, text):
         ("GATEWAY_CONFIG_FILE", "GATEWAY_CONFIG?"),
         ("GATEWAY_CLIENT_KEY", "GATEWAY_CLIENT_KEYS?"),
         ("GATEWAY_MAX_TOKENS", "GATEWAY_MAX_OUTPUT_TOKENS?"),
+        ("GATEWAY_MODLE", "GATEWAY_MODEL?"),
+        ("GATEWAY_MAX_CONNECTIONS", "GATEWAY_MAX_CONCURRENCY?"),
         ("GATEWAY_MAX_RETRIES", "GATEWAY_MAX_ATTEMPTS?"),
         ("GATEWAY_ROUTES__FAST__APIKEY", "GATEWAY_ROUTES__FAST__API_KEY?"),
         ("GATEWAY_ROUTES__FAST__PORT", "--help"),
@@ -230,6 +232,9 @@ OTHER_PROGRAMS = {
     "GATEWAY_BASE_URL": "http://gateway",
     "GATEWAY_API_URL": "http://gateway",
     "GATEWAY_TOKEN": SECRET,
+    "GATEWAY_MODE": "production",
+    "GATEWAY_CALLBACK": "http://app/done",
+    "GATEWAY_DB_TIMEOUT": "5",
     "GATEWAY_INTERFACE": "CGI/1.1",
     "GATEWAY": "10.0.0.1",
     "AI_GATEWAY_API_KEY": SECRET,
@@ -404,7 +409,9 @@ def test_the_same_origin_needs_no_key_however_it_is_spelt():
         {"headers": f"apikey={SECRET}"},
         {"headers": f"Helicone-Auth=Bearer {SECRET}"},
         {"headers": f"CF-Access-Client-Secret={SECRET}"},
+        {"headers": f"Cf-Access-Jwt-Assertion={SECRET}"},
         {"upstream": f"{URL}?key={SECRET}"},
+        {"upstream": f"{URL}?Sig={SECRET}"},
     ],
 )
 def test_an_open_gateway_may_not_hold_a_key(held, listen):

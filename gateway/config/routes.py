@@ -9,8 +9,10 @@ from gateway.config.settings import DEFAULT_ROUTE, RouteSettings, variable_name
 from gateway.config.values import route_name
 
 CREDENTIAL_HEADERS = frozenset({b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key"})
-# Providers and the proxies before them each have a name of their own for a credential.
-_NAMES_A_SECRET = re.compile(r"(?i)(key|token|secret|password|auth|authorization|cookie)$|^(code|sig)$")
+# Providers and the proxies before them each have a name of their own for a credential, such as
+# Ocp-Apim-Subscription-Key, Helicone-Auth, X-Amz-Security-Token and CF-Access-Client-Secret. It takes lower case.
+LOOKS_SECRET = re.compile(rb"(?<!idempotency-)key$|(token|secret|auth|authorization|password|assertion|cookie)$")
+_AZURE_SECRET_PARAMETERS = (b"code", b"sig")
 
 
 class Route(RouteSettings):
@@ -22,8 +24,12 @@ class Route(RouteSettings):
 
     @property
     def holds_credential(self) -> bool:
-        names = [name.decode() for name, _ in self.headers] + [name for name, _ in parse_qsl(self.upstream.query)]
-        return self.held_key is not None or any(map(_NAMES_A_SECRET.search, names))
+        names = [name for name, _ in self.headers] + [
+            name.lower().encode() for name, _ in parse_qsl(self.upstream.query)
+        ]
+        return self.held_key is not None or any(
+            LOOKS_SECRET.search(name) or name in _AZURE_SECRET_PARAMETERS for name in names
+        )
 
     def variable(self, setting: str) -> str:
         return variable_name(setting, self.name)

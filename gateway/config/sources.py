@@ -35,11 +35,14 @@ _SYNONYMS = {
     "max_tokens": "max_output_tokens",
     "max_retries": "max_attempts",
     "retries": "max_attempts",
+    "max_connections": "max_concurrency",
     "max_bytes": "max_response_bytes",
     "upstream_api_key": "api_key",
     "upstream_base_url": "upstream",
     "upstream_headers": "headers",
 }
+# Spelt much like MODEL, FALLBACKS and IDLE_TIMEOUT, but words in their own right, which applications use.
+_FOREIGN_WORD = re.compile(r"(modes?|callbacks?|db)(_|$)")
 # Endings that other tools' names have, and ours do not: GATEWAY_IDLE_TIMEOUT_MS, GATEWAY_CONFIG_PATH.
 _FOREIGN_ENDING = re.compile(r"_(seconds|secs?|s|ms|file|path|addr|address)$")
 _UNEXPANDED = re.compile(r"\$[{(]\w+[})]|(^|[\s,:=])\$[A-Z]+_[A-Z_]+($|,)")
@@ -164,6 +167,8 @@ def closest_name(name: str, known: list[str] = ALL_NAMES) -> str | None:
     """The setting that *name* is, or was probably meant to be."""
     if name in known:
         return name
+    if _FOREIGN_WORD.match(name):
+        return None
     matches = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
     guesses = [_SYNONYMS.get(name), *matches, _FOREIGN_ENDING.sub("", name)]
     return next((guess for guess in guesses if guess in known), None)

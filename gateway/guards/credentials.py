@@ -1,10 +1,9 @@
 """Which headers and query parameters go upstream, and so where a credential can end up."""
 
-import re
 from enum import Enum, auto
 from urllib.parse import unquote_plus
 
-from gateway.config.routes import CREDENTIAL_HEADERS, Route
+from gateway.config.routes import CREDENTIAL_HEADERS, LOOKS_SECRET, Route
 from gateway.dialects.errors import Headers
 from gateway.dialects.vendors import Vendor
 
@@ -25,8 +24,6 @@ _HOP_BY_HOP = frozenset(
 )
 CREDENTIAL_PARAMETERS = ("key", "api-key", "api_key", "access_token")
 _CLIENT_SECRETS = CREDENTIAL_HEADERS | {b"cookie"}
-# Such as Ocp-Apim-Subscription-Key, Helicone-Auth, X-Amz-Security-Token and CF-Access-Client-Secret.
-_LOOKS_SECRET = re.compile(rb"(?<!idempotency-)key$|(token|secret|auth|authorization|password|assertion)$")
 _ANTHROPIC_HOSTS = (".anthropic.com", ".api.aws", ".amazonaws.com")
 
 
@@ -71,7 +68,7 @@ def upstream_headers(headers: Headers, route: Route, *, forward: Forward, vendor
     if forward is not Forward.ALL:
         headers = [header for header in headers if header[0] not in _CLIENT_SECRETS]
     if forward is Forward.NONE:
-        headers = [header for header in headers if not _LOOKS_SECRET.search(header[0])]
+        headers = [header for header in headers if not LOOKS_SECRET.search(header[0])]
     own = dict(route.headers)
     if key := route.held_key:
         for name in _key_headers(route, key, vendor, path):

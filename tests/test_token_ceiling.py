@@ -8,6 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.config import values
+from gateway.config.values import BaseUrl
 from gateway.dialects.chat import Chat
 from gateway.dialects.jsontext import JsonObject
 from gateway.guards.token_ceiling import apply_ceiling, requested_limit
@@ -199,7 +201,6 @@ async def test_paths_that_generate_nothing_are_left_alone(behind, path):
 
 
 def lowered_for(upstream, fields, ceiling=100):
-    """For hosts that no test can listen on."""
     body = JsonObject.parse(json.dumps(fields).encode())
     apply_ceiling(body, Chat.token_fields, ceiling, config_of(upstream=upstream).routes.default)
     return json.loads(body.encode())
@@ -215,9 +216,13 @@ def lowered_for(upstream, fields, ceiling=100):
         ("https://notopenai.com/v1", "max_tokens"),
     ],
 )
-def test_auto_adds_the_one_field_that_the_host_honours(upstream, field):
-    assert lowered_for(upstream, {}) == lowered_for(upstream, {"max_tokens": None}) == {field: 100}
-    assert lowered_for(upstream, {"max_tokens": 500}) == {"max_tokens": 100}
+async def test_auto_adds_the_one_field_that_the_host_honours(behind, monkeypatch, upstream, field):
+    # The route bears the provider's host name, while its origin, to which it connects, stays the scripted upstream.
+    host = values.base_url(upstream).host
+    monkeypatch.setattr(values, "BaseUrl", lambda origin, _, path, query: BaseUrl(origin, host, path, query))
+    received = await behind(max_output_tokens=100)
+    assert await received(CHAT, {}) == await received(CHAT, {"max_tokens": None}) == {field: 100}
+    assert await received(CHAT, {"max_tokens": 500}) == {"max_tokens": 100}
 
 
 @given(

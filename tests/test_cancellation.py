@@ -21,6 +21,7 @@ from tests.support.virtual import (
     head,
     in_virtual_time,
     play,
+    raw,
     refusal,
     silence,
     text,
@@ -38,8 +39,10 @@ def test_a_client_that_leaves_takes_its_upstream_with_it(api, stream):
         assert run.exchanges[0].closed_at <= 3
 
 
-def test_a_client_that_hangs_up_at_the_terminal_event_leaves_the_connection_reusable():
-    run = play([*answer(), silence(0.1)], leaves_at=0.01)
+@pytest.mark.parametrize("in_same_read", [0, 1, 50])
+def test_a_client_that_hangs_up_at_the_terminal_event_leaves_the_connection_reusable(in_same_read):
+    ending = raw(b"data: [DONE]\n\n" + b": more\n\n" * in_same_read)
+    run = play([OPENING, text("Hi"), ending, silence(0.1)], leaves_at=0.01)
     assert (run.exchanges[0].closed_at, run.record.failure) == (0.1, None)
 
 
@@ -95,6 +98,41 @@ async def test_the_total_limit_bounds_the_queue():
     async with virtual_gateway([HANG], max_concurrency=1, total_timeout="20s") as gateway:
         runs = await asyncio.gather(*[gateway.call() for _ in range(3)])
     assert [run.timeline for run in runs] == [[(20, error("total_timeout"))]] * 3
+
+
+@in_virtual_time
+async def test_a_queue_does_not_wait_out_a_route_whose_breaker_has_opened():
+    limits = {"max_concurrency": 1, "routes__spare__max_concurrency": "off", "first_content_timeout": "10s"}
+    scripts = [*[[HANG]] * 5, answer()]
+    async with virtual_gateway(*scripts, fallbacks="spare", routes={"spare": [answer("spare")]}, **limits) as gateway:
+        runs = await asyncio.gather(*[gateway.call() for _ in range(20)])
+        await asyncio.sleep(15)
+        probe = await gateway.call()
+    assert [run.elapsed for run in runs] == [10, 20, 30, 40] + [50] * 16
+    assert [run.delivered for run in runs] == [answer("spare")] * 20
+    assert (runs[-1].outcomes, runs[-1].record.skipped) == (["cancelled", "ok"], {"route default": "breaker_open"})
+    assert probe.delivered == answer()
+
+
+@pytest.mark.parametrize("more", [{}, {"fallbacks": "spare"}], ids=str)
+@in_virtual_time
+async def test_a_hedge_never_joins_a_queue(more):
+    slow = [silence(10), *answer()]
+    limits = {"max_concurrency": 1, "hedge_after": "1s", "routes__spare__hedge_after": "off"}
+    async with virtual_gateway(slow, routes={"spare": [slow]}, **limits, **more) as gateway:
+        _, *runs = await asyncio.gather(
+            gateway.call(path="/spare/v1/chat/completions"), *[gateway.call() for _ in range(3)]
+        )
+    assert [(run.elapsed, run.attempts) for run in runs] == [(10, 1), (20, 1), (30, 1)]
+    assert [run.record.skipped for run in runs] == [{"hedge": "no_slot"}] * 3
+
+
+@in_virtual_time
+async def test_a_queued_request_is_hedged_on_a_fallback_that_has_room():
+    spare = {"fallbacks": "spare", "routes": {"spare": [answer("spare")]}}
+    async with virtual_gateway([*answer()[:2], HANG], max_concurrency=1, hedge_after="1s", **spare) as gateway:
+        _, queued = await asyncio.gather(gateway.call(), gateway.call())
+    assert (queued.delivered, queued.elapsed, len(gateway.exchanges)) == (answer("spare"), 1, 2)
 
 
 @pytest.mark.parametrize("more", [{}, {"hedge_after": "1s"}, {"hedge_after": "1s", "fallbacks": "spare"}], ids=str)

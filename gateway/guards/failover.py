@@ -1,6 +1,6 @@
 """The one policy that turns a failed attempt into "retry after d", "fall back" or "fail"."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -62,6 +62,13 @@ class Plan:
         self._health[route.name].budget.note_request(now)
         return self._count(route)
 
+    def passes_over(self, route: Route) -> bool:
+        """Whether a request whose turn on *route* has come should leave it unused, and move on."""
+        if not (self._health[route.name].breaker.is_open and route is self._routes[0] and self._fallback()):
+            return False
+        self._request.note_skipped(f"route {route.name}", "breaker_open")
+        return True
+
     def after(self, failure: Failure, now: float, *, chance: float) -> Step | None:
         """What follows a failure of the current route; None is the end."""
         if failure.nature is Nature.FINAL:
@@ -81,15 +88,18 @@ class Plan:
         del self._routes[0]
         return Step(self.first(now))
 
-    def hedge(self, now: float) -> Route | None:
+    def hedge(self, now: float, is_full: Callable[[Route], bool]) -> Route | None:
         """Where a second attempt may go while the current one is still running."""
         current = self._routes[0]
         fallback = self._fallback()
-        route = fallback if fallback and not self._health[fallback.name].breaker.is_open else current
+        is_ready = fallback and not (self._health[fallback.name].breaker.is_open or is_full(fallback))
+        route = fallback if fallback and is_ready else current
         if not self._request.can_be_sent_again(never_started=False):
             why = "side_effects"
         elif not self._has_attempts(route):
             why = "attempts_spent"
+        elif is_full(route):
+            why = "no_slot"  # In the queue it would hold up other requests, and still start late.
         elif not self._health[current.name].budget.withdraw(now):
             why = "budget_spent"
         else:

@@ -8,10 +8,13 @@ from gateway.config.routes import Route
 from gateway.config.values import OFF
 from gateway.dialects.errors import Failure, Nature
 from gateway.guards.failover import Plan
+from gateway.guards.failures import own_failure
 from gateway.guards.retry import HOLD_SECONDS
 from gateway.relay.attempt import Attempt
 from gateway.relay.call import Call
 from gateway.relay.upstreams import Upstreams
+
+_PASSED_OVER = own_failure("upstream_unreachable", "the route's breaker opened during the wait", never_started=True)
 
 
 class Acquire:
@@ -45,10 +48,18 @@ class Acquire:
             await asyncio.sleep(step.delay_seconds)
 
     async def _open(self, attempt: Attempt) -> Attempt | Failure:
+        route = attempt.route
+        breaker = self._upstreams.health[route.name].breaker
+        # A probe keeps its turn: its breaker is open already.
+        if route.max_concurrency != OFF and not breaker.is_open:
+            await attempt.wait_for_turn()
+            if self._plan.passes_over(route):
+                await attempt.close()
+                return _PASSED_OVER
         failure = await attempt.open(release_at=self._release_at)
-        self._upstreams.health[attempt.route.name].breaker.record(failure, self._loop.time())
+        breaker.record(failure, self._loop.time())
         if failure and not failure.may_pass:
-            self._plan.rule_out(attempt.route)
+            self._plan.rule_out(route)
         return failure or attempt
 
     async def _race(self, first: Attempt) -> Attempt | Failure:
@@ -58,7 +69,7 @@ class Acquire:
         winner = None
         try:
             await asyncio.wait([leader], timeout=first.route.hedge_after)
-            if not leader.done() and (route := self._plan.hedge(self._loop.time())):
+            if not leader.done() and (route := self._plan.hedge(self._loop.time(), self._upstreams.is_full)):
                 self._has_hedged = True
                 hedge = Attempt(self._call, route, self._upstreams, role="hedge")
                 racers[asyncio.create_task(self._open(hedge))] = hedge

@@ -60,6 +60,16 @@ class Attempt:
     def is_whole(self) -> bool:
         return self._collects or self.decoder.is_document
 
+    async def wait_for_turn(self) -> None:
+        """Takes one of the route's slots. `open` does so itself, unless this has."""
+        slot = self._upstreams.slots[self.route.name]
+        try:
+            await slot.acquire()
+        except asyncio.CancelledError:
+            await self.close()
+            raise
+        self._slot = slot
+
     async def open(self, *, release_at: float) -> Failure | None:
         """Returns at the first content, at a clean end, or with an opening that is held at *release_at*."""
         try:
@@ -109,9 +119,8 @@ class Attempt:
             await response.stream.aclose()  # type: ignore[union-attr]
 
     async def _send(self) -> None:
-        if slot := self._upstreams.slots.get(self.route.name):
-            await slot.acquire()
-            self._slot = slot
+        if self.route.name in self._upstreams.slots and not self._slot:
+            await self.wait_for_turn()
         request = self._call.for_upstream(self.route, self.record.headers)
         self._watchdog.start()
         try:

@@ -28,3 +28,7 @@ class Upstreams:
         self.chains: dict[str, list[Route]] = {
             name: [route, *(routes[fallback] for fallback in route.fallbacks)] for name, route in routes.items()
         }
+
+    def is_full(self, route: Route) -> bool:
+        """Whether a request on *route* would have to wait its turn."""
+        return route.name in self.slots and self.slots[route.name].locked()

@@ -406,3 +406,31 @@ async def test_a_client_that_leaves_during_a_link_closes_it(start_upstream, star
         response.close()
     await eventually(lambda: upstream.open_connections == 0)
     assert (await gateway.log_lines())[0]["ended_by"] == "client"
+
+
+@both_apis
+@pytest.mark.parametrize("finish", [None, "length"])
+async def test_a_link_that_turns_to_quoting_the_request_ends_there(start_upstream, start_gateway, api, finish):
+    first = says(api, FIRST, finish=finish)
+    quoting = says(api, TAIL, REST + "</", "tail> <tail>", TAIL, finish="stop")
+    upstream = await start_upstream(first, quoting, says(api, REST, " 1 <", " 2 </ta", finish="stop"), first, quoting)
+    cause = finish or "interruption"
+    outcome = await ask(await start_gateway(upstream=upstream.url, continue_on=cause), api)
+    assert_one_whole_message(api, outcome, FIRST + REST + " 1 < 2 </ta")
+    outcome = await ask(await start_gateway(upstream=upstream.url, continue_on=cause, max_continuations=1), api)
+    assert (outcome.text, "upstream_interrupted" in str(outcome.error)) == (FIRST + REST, True)
+
+
+async def test_an_answer_about_such_tags_keeps_them(start_upstream, start_gateway):
+    upstream = await start_upstream(says("chat", "<tail>" + FIRST), says("chat", TAIL, REST, "</tail>", finish="stop"))
+    outcome = await ask(await start_gateway(upstream=upstream.url, continue_on=BOTH), "chat")
+    assert_one_whole_message("chat", outcome, f"<tail>{FIRST}{REST}</tail>")
+
+
+@both_apis
+@pytest.mark.parametrize("finish", [None, "stop"])
+async def test_the_cap_stops_a_link_that_reasons_on_after_its_seam(start_upstream, start_gateway, api, finish):
+    link = reply(b"".join(events_of(api, TAIL + REST, *[("reasoning", "Hmm. " * 20)] * 11, finish=finish)), then=HANG)
+    upstream = await start_upstream(says(api, FIRST, finish="length"), link)
+    outcome = await ask(await start_gateway(upstream=upstream.url, continue_on=BOTH, max_response_bytes=1000), api)
+    assert (outcome.text, "response_too_large" in str(outcome.error), len(upstream.requests)) == (FIRST + REST, True, 2)

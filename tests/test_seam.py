@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from dataclasses import dataclass, field
 
 import pytest
@@ -17,7 +18,7 @@ from gateway.dialects.splice import SPLICERS
 from gateway.guards.chain import Chain
 from gateway.guards.continuation import TokenAllowance, ask_to_go_on
 from gateway.guards.failures import own_failure
-from gateway.guards.seam import Seam, only_overlap
+from gateway.guards.seam import Seam, TagWatch, only_overlap
 from gateway.simulator.wire.chat import ChatWire
 from gateway.simulator.wire.messages import MessagesWire
 
@@ -125,6 +126,13 @@ def test_a_link_that_only_quotes_the_request_is_not_joined(after, sizes):
 @pytest.mark.parametrize("after", ["</table>", "\n<b>", " " * 1000])
 def test_what_only_looks_like_a_quote_at_first_is_kept(after):
     assert joined(PROSE, "until the wind dropped." + after) == after
+
+
+@given(st.lists(st.sampled_from(["<", "</", "ta", "tail", ">", "a ", "<tail>", "</tail>"])).map("".join), DELTA_SIZES)
+def test_new_text_passes_whole_up_to_a_tag_of_the_request(text, sizes):
+    watch = TagWatch()
+    passed = "".join(watch.feed(delta, is_last=False) for delta in split(text, sizes)) + watch.feed("", is_last=True)
+    assert (passed, watch.saw_tag) == (re.split("</?tail>", text)[0], passed != text)
 
 
 def test_twelve_bytes_are_an_overlap():

@@ -4,22 +4,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.dialects.errors import Failure
-from gateway.dialects.events import ACTIVITY, STRUCTURE, TERMINAL, TEXT, Event
+from gateway.dialects.events import ACTIVITY, EMPTY, STRUCTURE, TERMINAL, TEXT, Event
 from gateway.dialects.jsontext import JsonObject, utf8
 from gateway.dialects.splice.base import Splicer
 from gateway.guards.continuation import TokenAllowance, ask_to_go_on, sum_usage
-from gateway.guards.seam import Seam
+from gateway.guards.seam import TAIL_TAGS, Seam, TagWatch
 
 # An ending is a few events. More than this is not one, and is not held.
 _MAX_ENDING_EVENTS = 64
+_NO_EVENT = Event(b"", EMPTY)
 
 
 @dataclass(slots=True)
 class _Link:
     # The first has none.
     seam: Seam | None = None
+    tags: TagWatch | None = None
     finish_reason: str | None = None
     content_bytes: int = 0
+    # Reasoning after the seam.
+    dropped_bytes: int = 0
     deltas: int = 0
 
 
@@ -55,10 +59,20 @@ class Chain:
         return self._link.seam is None or self._link.seam.found
 
     @property
+    def link_quotes_request(self) -> bool:
+        return self._link.tags is not None and self._link.tags.saw_tag
+
+    @property
+    def link_passed_cap(self) -> bool:
+        """The cap never sees what is dropped, so it would not stop a link that reasons for ever."""
+        link = self._link
+        return (link.dropped_bytes if self.link_is_joined else link.content_bytes) > self._cap_bytes
+
+    @property
     def link_is_useless(self) -> bool:
+        """Whether reading on could bring nothing for the client."""
         seam = self._link.seam
-        # The cap never sees what is dropped, so it would not stop a link that reasons for ever.
-        return seam is not None and not seam.found and (seam.lost or self._link.content_bytes > self._cap_bytes)
+        return seam is not None and (seam.lost or self.link_quotes_request or self.link_passed_cap)
 
     def obstacle(self) -> str | None:
         """What stands in the way of a further link."""
@@ -74,15 +88,20 @@ class Chain:
     def start_link(self, body: JsonObject) -> None:
         """Turns a copy of the original request into the next link's."""
         answer = self._answer()
+        # In a conversation about such tags, they are part of the answer.
+        conversation = bytes(body.fields["messages"]) + answer
+        tags = None if any(utf8(tag) in conversation for tag in TAIL_TAGS) else TagWatch()
         ask_to_go_on(body, answer)
         self._splicer.start_link(body, self._position)
-        self._link = _Link(Seam(answer))
+        self._link = _Link(Seam(answer), tags)
 
     def take(self, events: list[Event], usage: dict[str, Any]) -> list[Event]:
         """What the client gets now. *usage* is the current link's."""
         link, relayed = self._link, []
         self._splicer.learn(events)
         for event in events:
+            if link.seam and self.link_is_useless:
+                break
             link.content_bytes += event.size
             link.deltas += bool(event.size)
             link.finish_reason = event.finish_reason or link.finish_reason
@@ -101,7 +120,9 @@ class Chain:
         )
         self._earlier_usage = sum_usage(self._earlier_usage, usage)
         cause = ("interruption" if failure.may_pass else None) if failure else "length" if hit_limit else None
-        if self.link_is_joined:
+        if self.link_quotes_request:
+            self.failure = failure  # The answer is unfinished for the same cause as before.
+        elif self.link_is_joined:
             self.failure, self.cause = failure, cause if cause in self._causes else None
         elif self.link_is_useless:
             self.give_up("no_overlap")
@@ -114,10 +135,15 @@ class Chain:
         return bytes(self._text) + utf8(_text_of(*self.ending))
 
     def _splice(self, event: Event, seam: Seam, usage: dict[str, Any]) -> list[Event]:
-        was_found = seam.found
+        link, was_found = self._link, seam.found
         text = seam.feed(_text_of(event), is_last=not was_found and _obstacle_in(event) == "tool_call")
         if not seam.found:
             return []
+        link.dropped_bytes += sum(len(utf8(piece)) for channel, piece in event.pieces if channel[0] == "reasoning")
+        if link.tags:
+            text = link.tags.feed(text, is_last=event.kind not in (EMPTY, TEXT) or bool(_obstacle_in(event)))
+            if link.tags.saw_tag:
+                event = _NO_EVENT
         if not was_found:
             # Of the ending that this link replaces, only text that came with the finish reason is due.
             text, self.ending = _text_of(*self.ending) + text, []

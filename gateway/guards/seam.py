@@ -64,6 +64,26 @@ class Seam:
         return None
 
 
+class TagWatch:
+    """Passes a link's new text up to a tag of the request's: from there on it is quoting, not answering."""
+
+    def __init__(self) -> None:
+        # An end that may be the start of a tag.
+        self._held = ""
+        self.saw_tag = False
+
+    def feed(self, text: str, *, is_last: bool) -> str:
+        if self.saw_tag:
+            return ""
+        text = self._held + text
+        if starts := [text.index(tag) for tag in TAIL_TAGS if tag in text]:
+            self.saw_tag = True
+            return text[: min(starts)]
+        end = text[text.rfind("<") :]
+        self._held = end if not is_last and any(tag.startswith(end) for tag in TAIL_TAGS) else ""
+        return text.removesuffix(self._held)
+
+
 def only_overlap(answer: bytes, link: bytes) -> int | None:
     """The length of the one end of *answer* that *link* starts with, if that is long enough to trust."""
     overlaps = []

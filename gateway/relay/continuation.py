@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from gateway.config.routes import Route
+from gateway.config.values import show_size
 from gateway.dialects.base import TokenFields
 from gateway.dialects.decoder import ResponseDecoder
 from gateway.dialects.errors import Failure
@@ -12,7 +13,7 @@ from gateway.dialects.splice.base import Splicer
 from gateway.guards.buffers import Buffer
 from gateway.guards.chain import Chain
 from gateway.guards.continuation import TokenAllowance
-from gateway.guards.failures import Refusal
+from gateway.guards.failures import Refusal, own_failure
 from gateway.guards.token_ceiling import requested_limit
 from gateway.relay.acquire import Acquire
 from gateway.relay.answer import Answer
@@ -77,7 +78,7 @@ class Continuation:
             else:
                 await link.close()
                 link.record.dropped = not chain.link_is_joined
-                chain.end_link(link.failure, reader.usage, reader.tokens()[1])
+                chain.end_link(self._failure_of(link), reader.usage, reader.tokens()[1])
                 self._link = await self._next_link()
         ending, chain.ending, self.failure = chain.ending, [], chain.failure
         return ending
@@ -86,6 +87,16 @@ class Continuation:
         self._buffer.resize(0)
         if self._link:
             await self._link.close()
+
+    def _failure_of(self, link: Attempt) -> Failure | None:
+        """A link that was closed here has no failure of its own, and must not pass for a finished one."""
+        if self._chain.link_quotes_request:
+            return own_failure("upstream_interrupted", "the model quoted the request to continue, and did not finish")
+        if self._chain.link_is_joined and self._chain.link_passed_cap:
+            route = self._call.route
+            limit = f"{show_size(route.max_response_bytes)}; {route.variable('max_response_bytes')} changes this limit"
+            return own_failure("response_too_large", f"a continuation's reasoning passed {limit}")
+        return link.failure
 
     def _account_for_answer(self) -> None:
         try:
@@ -99,9 +110,11 @@ class Continuation:
         if chain.cause is None:
             return None
         tokens_left = chain.tokens_left(call.ceiling_on(self.route))
-        obstacle = chain.obstacle() or (
-            "token_limit" if tokens_left < 1 else None if self._links_left else "links_spent"
-        )
+        obstacle = chain.obstacle()
+        if not obstacle and tokens_left < 1:
+            obstacle = "token_limit"
+        elif not obstacle and not self._links_left:
+            obstacle = "links_spent"
         if not obstacle:
             self._links_left -= 1
             link = replace(call, body=call.body.copy(), is_link=True, tokens_left=tokens_left)

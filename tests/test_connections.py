@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import sys
 
 import pytest
 
@@ -87,6 +88,20 @@ async def test_a_large_body_does_not_hide_that_the_client_left(start_upstream, s
     async with connected(await start_gateway(upstream=upstream.url), request({**STREAMED, "padding": "a" * size})):
         await eventually(lambda: upstream.requests)
     await eventually(lambda: upstream.open_connections == 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports a close behind unread bytes")
+async def test_an_upload_that_is_not_being_read_does_not_hide_that_the_client_left(start_upstream, start_gateway):
+    upstream = await start_upstream([HANG])
+    gateway = await start_gateway(upstream=upstream.url, max_concurrency=1, patience=patience())
+    async with connected(gateway, request()):
+        await eventually(lambda: upstream.requests)
+        async with connected(gateway, request(bytes(2**20), path="/v1/files")[:270_000]) as client:
+            await eventually(lambda: gateway.running.proxy.telemetry.in_flight["default"] == 2)
+            await client.send(bytes(70_000))
+            await asyncio.sleep(0.05)
+        [line] = await gateway.log_lines()
+        assert (line["dialect"], line["ended_by"]) == ("plain", "client")
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import tracemalloc
 
 import pytest
 
+from gateway.server.connection import ClientConnection
 from tests.support.gateway import eventually
 from tests.support.upstream import CLOSE, DONE, HANG, RESET, chat_chunk, json_reply, reply
 from tests.support.wire_client import STREAMED, WHOLE, connected, exchange, request
@@ -89,6 +90,31 @@ async def test_a_body_leaves_memory_once_it_cannot_be_sent_again(
             received.body = None
         assert client.responses[0].body == FIRST
         assert tracemalloc.get_traced_memory()[0] < 2**21
+
+
+async def test_a_rewritten_body_has_no_second_copy_while_its_answer_is_awaited(stack, start_upstream, start_gateway):
+    upstream = await start_upstream([HANG])
+    gateway = await start_gateway(upstream=upstream.url, max_output_tokens=10)
+    sent = padded(2**22)
+    tracemalloc.start()
+    stack.callback(tracemalloc.stop)
+    async with connected(gateway, sent):
+        await eventually(lambda: upstream.requests)
+        upstream.requests[0].body = None
+        assert tracemalloc.get_traced_memory()[0] < 1.5 * len(sent)
+
+
+async def test_a_closed_connection_is_freed_without_the_collector(stack, start_upstream, start_gateway):
+    gateway = await start_gateway(upstream=(await start_upstream(reply(FIRST, REST))).url)
+    gc.disable()
+    stack.callback(gc.enable)
+    for sent in (request(), request() * 3, request(bytes(300_000), path="/v1/files")[:-1], b"not HTTP\r\n"):
+        async with connected(gateway, sent):
+            await asyncio.sleep(0.02)
+    port = gateway.running.address.port
+    await eventually(
+        lambda: port not in [each.server[1] for each in gc.get_objects() if type(each) is ClientConnection]
+    )
 
 
 @pytest.mark.parametrize(

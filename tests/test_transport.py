@@ -225,6 +225,37 @@ async def test_a_body_that_ends_with_its_connection_is_whole_unless_that_is_rese
         assert (await client.response()).is_whole == is_whole
 
 
+@pytest.mark.parametrize("space", [b"", b" "])
+@pytest.mark.parametrize("cut", [b"content-length%s: 9\r\n\r\ndata", b"transfer-encoding%s: chunked\r\n\r\n4\r\ndata"])
+async def test_closing_does_not_end_a_body_that_declares_another_end(start_upstream, fetch, cut, space):
+    upstream = await start_upstream([b"HTTP/1.1 200 OK\r\nconnection: close\r\n" + cut % space, CLOSE])
+    with pytest.raises(httpx.ReadError):
+        async for _ in await fetch(upstream.url):
+            pass
+
+
+async def test_a_connection_that_was_answered_before_it_had_sent_its_body_is_not_used_again(stack, start_gateway, tls):
+    async def refuse_unread(reader, writer):
+        stack.callback(writer.transport.abort)
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 413 No\r\ncontent-length: 0\r\n\r\n")
+
+    server = await asyncio.start_server(refuse_unread, "127.0.0.1", 0, ssl=tls)
+    stack.callback(server.close)
+    gateway = await start_gateway(upstream=f"http{'s' * bool(tls)}://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+    for sent in (request({**STREAMED, "padding": "a" * 2**24}), request()):
+        assert (await exchange(gateway, sent)).status == 413
+
+
+async def test_a_large_body_arrives_whole_and_leaves_its_connection_usable(start_pair):
+    upstream, gateway = await start_pair(reply(ANSWER))
+    document = {**STREAMED, "padding": list(range(200_000))}
+    for _ in range(2):
+        assert (await exchange(gateway, request(document))).body == ANSWER
+    assert [received.json == document for received in upstream.requests] == [True, True]
+    assert upstream.connections_made == 1
+
+
 @pytest.mark.parametrize("is_tls", [False, True])
 async def test_a_stalled_upload_does_not_keep_its_socket_open(stack, start_gateway, tls_for, is_tls):
     writers = []
@@ -359,10 +390,11 @@ async def test_an_unusable_variable_stops_start_up(start_gateway, dead_url, monk
         b"SSH-2.0-OpenSSH\r\n\r\n",
         b"HTTP/1.1 200 OK\r\ncontent-length: many\r\n\r\n",
         b"HTTP/1.1 200 OK\r\nx-large: " + b"a" * 2**17 + b"\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\ncontent-length: 3\r\ntransfer-encoding: chunked\r\n\r\n",
         b"HTTP/1.1 999 Odd\r\ncontent-length: 9\r\n\r\n",
         b"HTTP/1.1 101 Switching\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n",
     ],
-    ids=["not-http", "length", "oversized", "status", "upgrade"],
+    ids=["not-http", "length", "oversized", "two-framings", "status", "upgrade"],
 )
 async def test_a_bad_head_is_a_502_that_quotes_nothing(start_upstream, start_gateway, sent):
     upstream = await start_upstream([sent, HANG])

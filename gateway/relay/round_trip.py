@@ -10,8 +10,8 @@ Every use of aiohttp's private API is here; tests/test_transport.py holds the fa
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterable
-from typing import Self
+from collections.abc import AsyncIterable, AsyncIterator
+from typing import Self, cast
 
 import aiohttp
 import httptools
@@ -25,6 +25,7 @@ from gateway.guards.failures import Refusal
 # Reading pauses here, so this and one read is all that a client that stops reading can cost.
 _UNREAD_BYTES = 128 * 1024
 _MAX_HEAD_BYTES = 64 * 1024
+_PIECE_BYTES = 64 * 1024
 
 
 class _Handler(ResponseHandler):
@@ -36,6 +37,7 @@ class _Handler(ResponseHandler):
         # Otherwise the TLS layer reads ahead of a paused reader, and drops that when the peer closes.
         if set_limits := getattr(transport, "set_read_buffer_limits", None):
             set_limits(1, 0)
+            cast(asyncio.Transport, transport).set_write_buffer_limits(_PIECE_BYTES)
 
     def data_received(self, data: bytes) -> None:
         if self.round_trip:
@@ -58,6 +60,12 @@ class _Handler(ResponseHandler):
 def use_round_trips(connector: aiohttp.TCPConnector) -> None:
     handler: type[ResponseHandler] = _Handler
     connector._factory = functools.partial(handler, loop=asyncio.get_running_loop())
+
+
+async def _in_pieces(body: bytes) -> AsyncIterator[bytes]:
+    for start in range(0, len(body), _PIECE_BYTES):
+        yield body[start : start + _PIECE_BYTES]
+        await asyncio.sleep(0)  # An early refusal has to be read before a write meets the reset behind it.
 
 
 class RoundTrip(httpx.AsyncByteStream):
@@ -94,8 +102,15 @@ class RoundTrip(httpx.AsyncByteStream):
         self._handler.round_trip = self
 
     def send(self, head: bytes, body: bytes) -> None:
-        # Joining saves a TLS record on a small body, and would cost a copy of a large one.
-        self._transport.writelines((head + body,) if len(body) < _UNREAD_BYTES else (head, body))
+        if len(body) <= 2 * _PIECE_BYTES:
+            self._transport.write(head + body)  # Saves a TLS record.
+        elif self._transport.get_extra_info("ssl_object") is None:
+            self._transport.writelines((head, body))
+        else:
+            # The TLS layer keeps a buffer as large as its largest write for as long as the connection lives,
+            # and does not count as unsent what it has encrypted.
+            self._transport.write(head)
+            self.send_rest(_in_pieces(body), chunked=False)
 
     def send_rest(self, body: AsyncIterable[bytes], *, chunked: bool) -> None:
         """In a task of its own, as the upstream may answer before it has read it all."""
@@ -180,7 +195,7 @@ class RoundTrip(httpx.AsyncByteStream):
         self._status, self._is_reusable = status, self._parser.should_keep_alive()
         self._ends_with_connection = not self._is_reusable and not any(
             name == b"content-length" or (name == b"transfer-encoding" and b"chunked" in value.lower())
-            for name, value in self._headers
+            for name, value in ((name.rstrip(), value) for name, value in self._headers)  # As the parser reads them.
         )
         self._is_whole = not self._expects_body
 
@@ -204,5 +219,6 @@ class RoundTrip(httpx.AsyncByteStream):
             self._connection.close()
         if self._upload:
             self._upload.cancel()
+            self._upload = None  # Its traceback refers to the body, and back to this object.
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)

@@ -25,6 +25,7 @@ from gateway.relay.round_trip import RoundTrip, use_round_trips
 _BAD_HEADER_NAME = re.compile(rb"[^!#$%&'*+.^_`|~0-9a-z-]")
 _BAD_HEADER_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _BODILESS_METHODS = ("GET", "HEAD", "OPTIONS")
+_SENT = httpx.ByteStream(b"")
 
 
 class Misconfigured(httpx.ConnectError):
@@ -101,6 +102,7 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
         round_trip = RoundTrip(connection, expects_body=request.method != "HEAD")
         try:
             _send(request, destination, round_trip)
+            request.stream = _SENT  # A rewritten body is a second copy, and an answer may take minutes.
             return _adopt(*await round_trip.receive_head(), round_trip, decode=options["decode"])
         except BaseException:
             await round_trip.aclose()

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import select
 import socket
 import struct
 import sys
@@ -20,6 +21,8 @@ from gateway.dialects.vendors import ERROR_SHAPES
 MAX_HEAD_BYTES = 64 * 1024
 # One read can bring ten thousand requests, and uvicorn reads again after each answer.
 MAX_PIPELINED = 32
+# Only Linux reports a peer's close behind unread bytes. A reset is reported whatever is asked for.
+_PEER_CLOSED = getattr(select, "POLLRDHUP", 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +107,9 @@ class ClientConnection(HttpToolsProtocol):
         self._disconnect_running()
         if self.on_lost:
             self.on_lost()
+        # Each scope refers back to this object, and the collector is too seldom run to free their bodies.
+        self.scope = self.cycle = self._running = None  # type: ignore[assignment]
+        self.pipeline.clear()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._running = cycle
@@ -190,7 +196,10 @@ class ClientConnection(HttpToolsProtocol):
         self._reading, self._received, self._unreported, self._waiting_since = reading, 0, 0, None
 
     def sweep(self, now: float, patience: Patience) -> None:
-        """Drops the connection if its client has kept it waiting for too long."""
+        """Drops the connection if its client has kept it waiting for too long, or has left unseen."""
+        if self.flow.read_paused and self._has_client_left():
+            self.transport.abort()
+            return
         unsent = self.transport.get_write_buffer_size()
         if not unsent or self._blocked is None or unsent < self._blocked[0]:
             self._blocked = (unsent, now) if unsent else None
@@ -211,6 +220,14 @@ class ClientConnection(HttpToolsProtocol):
                 self._received = 0
         elif now - self._waiting_since >= limit:
             self.transport.close()
+
+    def _has_client_left(self) -> bool:
+        """The event loop does not watch a socket that is not being read."""
+        if self.transport.is_closing():
+            return False
+        watch = select.poll()
+        watch.register(self.transport.get_extra_info("socket"), _PEER_CLOSED)
+        return bool(watch.poll(0))
 
     def _refuse_head(self) -> None:
         self._refuse(431, "request_too_large", f"the request's headers passed {MAX_HEAD_BYTES // 1024}KiB")

@@ -3,15 +3,18 @@
 import asyncio
 import contextlib
 import json
+import operator
 import os
 import re
 from datetime import datetime
 from types import SimpleNamespace
 
 import pytest
+import uvloop
 
 from gateway.server.process import running_gateway
-from gateway.telemetry import log
+from gateway.telemetry import hub, log
+from gateway.telemetry.record import Record
 from tests.support.gateway import config_of, eventually
 from tests.support.telemetry import ask
 from tests.support.upstream import DONE, END, HANG, RESET, chat_chunk, chunk, head, json_reply, reply
@@ -120,6 +123,31 @@ async def test_a_failure_says_who_ended_it(http, simulator, start_gateway, model
     assert "rescued_by" not in line
     for setting in settings if ended_by != "upstream" else ():
         assert f"GATEWAY_{setting.upper()}" in line["detail"]
+
+
+@pytest.mark.parametrize("step", ["Summary", "Log.request", "Metrics.request", "StatusBoard.request"])
+def test_a_record_that_cannot_be_reported_costs_no_other_its_line(tmp_path, monkeypatch, step):
+    records = [Record("POST", "chat", 0) for _ in range(3)]
+    healthy = operator.attrgetter(step)(hub)
+
+    def faulty(*arguments):
+        if any(argument is records[1] for argument in arguments):
+            raise ValueError("private")
+        return healthy(*arguments)
+
+    async def report(descriptor):
+        telemetry = hub.Telemetry(config_of(upstream="http://127.0.0.1:1"), {}, descriptor)
+        for record in records:
+            telemetry.end(record)
+        telemetry.close()
+
+    monkeypatch.setattr(f"gateway.telemetry.hub.{step}", faulty)
+    with (tmp_path / "log").open("wb") as log:
+        uvloop.run(report(log.fileno()))
+    written = (tmp_path / "log").read_text()
+    events = {(line["event"], line["id"]) for line in map(json.loads, written.splitlines())}
+    assert events >= {("request", records[0].id), ("report_failed", records[1].id), ("request", records[2].id)}
+    assert "private" not in written
 
 
 async def test_a_client_that_leaves_is_no_warning(http, start_upstream, start_gateway):

@@ -76,23 +76,35 @@ class Telemetry:
     def end(self, record: Record) -> None:
         if record.route:
             self.in_flight[record.route] -= 1
-        if self._traces:
-            self._traces.request(record, Summary(record))
         self._finished.append(record)
         if self._next_report is None:
             self._next_report = asyncio.get_running_loop().call_later(_BATCH_SECONDS, self.report)
         elif len(self._finished) == _BATCH_RECORDS:
             self.report()
+        if self._traces:
+            self._traces.request(record, Summary(record))
 
     def report(self) -> None:
         """In batches: code that runs once a request is never in the processor's cache, and costs double."""
         if self._next_report:
             self._next_report.cancel()
         records, self._finished, self._next_report = self._finished, [], None
-        summaries = list(map(Summary, records))
+        summarised = []
+        for record in records:
+            try:
+                summarised.append((record, Summary(record)))
+            except Exception as error:
+                self._report_bug(record, error)
         for report in (self.log.request, self.metrics.request, self.status.request):
-            for record, summary in zip(records, summaries, strict=True):
-                report(record, summary)
+            for record, summary in summarised:
+                try:
+                    report(record, summary)
+                except Exception as error:
+                    self._report_bug(record, error)
+
+    def _report_bug(self, record: Record, error: Exception) -> None:
+        record.note_bug(error)
+        self.log.logger.error("report_failed", id=record.id, bug=record.bug)
 
     def close(self) -> None:
         self.report()

@@ -14,7 +14,7 @@ from gateway.relay.upstreams import Upstreams
 from gateway.server.proxy import Proxy
 from gateway.telemetry.hub import Telemetry
 from tests.support.gateway import config_of
-from tests.support.upstream import DONE, chat_chunk, json_reply, reply
+from tests.support.upstream import DONE, chat_chunk, json_reply, reply, sse
 from tests.support.wire_client import CHAT, STREAMED, exchange, request
 
 ANSWER = chat_chunk("Hi", "stop") + DONE
@@ -60,12 +60,6 @@ async def test_a_client_brings_its_own_upstream_key_beside_the_client_key(start_
     gateway = await start_gateway(upstream=upstream.url, client_keys="gw-secret")
     await exchange(gateway, request(headers={"x-gateway-key": "gw-secret", "authorization": "Bearer sk-own"}))
     assert upstream.requests[0].headers["authorization"] == "Bearer sk-own"
-
-
-async def test_an_error_that_quotes_the_held_key_is_masked(start_upstream, start_gateway):
-    upstream = await start_upstream(json_reply({"error": {"message": "Bad key sk-held-secret."}}, status=401))
-    response = await exchange(await start_gateway(upstream=upstream.url, api_key="sk-held-secret"), request())
-    assert (response.status, json.loads(response.body)["error"]["message"]) == (401, "Bad key ********.")
 
 
 class Unbroken:
@@ -274,3 +268,21 @@ def test_an_open_gateway_that_holds_a_key_needs_client_keys_or_consent(listen, h
         config_of(**chosen)
     assert config_of(**chosen, client_keys="own").holds_credential
     assert config_of(**chosen, allow_anonymous="true").holds_credential
+
+
+QUOTING = {"error": {"code": "invalid_api_key", "message": "Wrong key: sk-held-by-the-gateway"}}
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        json_reply(QUOTING, status=401),
+        json_reply(QUOTING),
+        reply(chat_chunk("Hi"), sse(QUOTING)),
+        reply(chat_chunk("Hi"), sse({"object": "error", **QUOTING["error"]})),
+    ],
+    ids=["status", "under-200", "in-stream", "re-issued"],
+)
+async def test_an_error_that_quotes_the_held_key_is_masked_wherever_it_comes(start_upstream, start_gateway, script):
+    gateway = await start_gateway(upstream=(await start_upstream(script)).url, api_key="sk-held-by-the-gateway")
+    assert b"Wrong key: ********" in (await exchange(gateway, request())).body

@@ -207,6 +207,10 @@ async def run_soak(stack, start_gateway, *, requests, concurrency, batches):
         for connection in pooled_connections(proxy):
             connection.close()
         await eventually(lambda: (len(asyncio.all_tasks()), len(os.listdir("/dev/fd"))) == (tasks, descriptors))
+        # The simulator shares this process, and what it remembers comes and goes.
+        simulator._failures.clear()
+        whole_answer.cache_clear()
+        parse_behaviour.cache_clear()
         gc.collect()
         objects.append(sys.getallocatedblocks())
     assert endings.total() == requests

@@ -1,10 +1,11 @@
 """Which headers and query parameters go upstream, and so where a credential can end up."""
 
+from dataclasses import replace
 from enum import Enum, auto
 from urllib.parse import unquote_plus
 
 from gateway.config.routes import CREDENTIAL_HEADERS, LOOKS_SECRET, Route
-from gateway.dialects.errors import Headers
+from gateway.dialects.errors import Failure, Headers
 from gateway.dialects.vendors import Vendor
 
 _HOP_BY_HOP = frozenset(
@@ -82,6 +83,14 @@ def upstream_query(query: str, route: Route, *, forward: Forward) -> str:
         return query or fixed
     dropped = {parameter(pair)[0] for pair in fixed.split("&")} | set(() if keeps_keys else CREDENTIAL_PARAMETERS)
     return "&".join(filter(None, [*(p for p in query.split("&") if parameter(p)[0] not in dropped), fixed]))
+
+
+def without_held_key(error: Failure, route: Route) -> Failure:
+    # A shorter one is a placeholder, and would match ordinary words.
+    if not (key := route.held_key) or len(key) < 8:
+        return error
+    body, event = (part and part.replace(key.encode(), b"********") for part in (error.body, error.event))
+    return replace(error, message=error.message.replace(key, "********"), body=body, event=event)
 
 
 def _key_headers(route: Route, key: str, vendor: Vendor, path: str) -> list[bytes]:

@@ -13,7 +13,7 @@ from gateway.dialects.decoder import PlainDecoder, ResponseDecoder
 from gateway.dialects.errors import Failure, Headers
 from gateway.dialects.events import EMPTY, Event
 from gateway.guards.buffers import Buffer
-from gateway.guards.credentials import end_to_end
+from gateway.guards.credentials import end_to_end, without_held_key
 from gateway.guards.failures import Refusal, own_failure
 from gateway.guards.retry import read_status_error, with_advice
 from gateway.relay.call import Call
@@ -149,11 +149,13 @@ class Attempt:
         await self._hold(OFF)
         # The status line has said what went wrong, even if the body then breaks off.
         body = b"".join(event.raw for event in self._held)
-        if (key := self.route.held_key) and len(key) >= 8:
-            body = body.replace(key.encode(), b"********")
-        failure = with_advice(read_status_error(self.status, body), self.headers, unix_time=time.time())
+        failure = self._adopt(read_status_error(self.status, body))
         self.failure = failure if self.failure is None else replace(failure, body=None)
         self.record.end(self._loop.time(), self.failure, complete=False)
+
+    def _adopt(self, error: Failure) -> Failure:
+        """An upstream's error, with the advice in its headers and without the key that it may quote."""
+        return with_advice(without_held_key(error, self.route), self.headers, unix_time=time.time())
 
     async def _hold(self, release_at: float) -> None:
         watchdog = self._watchdog
@@ -211,7 +213,7 @@ class Attempt:
         decoder = self.decoder
         events = [] if decoder.failure else decoder.finish(cleanly=interruption is None)
         if decoder.failure:
-            self.failure = with_advice(decoder.failure, self.headers, unix_time=time.time())
+            self.failure = self._adopt(decoder.failure)
         elif not decoder.complete:
             unfinished = own_failure("upstream_interrupted", "the upstream ended its response before it was finished")
             self.failure = interruption or unfinished

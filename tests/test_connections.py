@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from gateway.server.connection import MAX_HEAD_BYTES, MAX_PIPELINED, Patience
+from gateway.server.connections import Connections
 from tests.support.gateway import eventually
 from tests.support.upstream import CLOSE, DONE, END, HANG, chat_chunk, chunk, json_reply, reply
 from tests.support.wire_client import STREAMED, WHOLE, connected, exchange, request
@@ -265,20 +266,16 @@ async def test_an_early_refusal_reaches_a_client_that_sends_its_whole_body_first
         assert len(client.responses) == 1 + is_kept
 
 
-async def test_an_idle_connection_outlasts_a_load_balancers_minute(gateway, monkeypatch):
-    loop, delays = asyncio.get_running_loop(), {}
-
-    class Spy:
-        def __getattr__(self, name):
-            return getattr(loop, name)
-
-        def call_later(self, delay, callback):
-            delays[callback.__name__] = delay
-            return loop.call_later(delay, callback)
-
-    monkeypatch.setattr(asyncio, "get_event_loop", Spy)
-    assert (await exchange(gateway, request())).body == ANSWER
-    assert min(delays["timeout_keep_alive_handler"], Patience().idle_seconds) > 60
+async def test_an_idle_connection_outlasts_a_load_balancers_minute(start_gateway, upstream, monkeypatch):
+    accepted = []
+    monkeypatch.setattr(Connections, "sweep", lambda self: asyncio.sleep(0, accepted.append(self)))
+    async with connected(await start_gateway(upstream=upstream.url), request()) as client:
+        await client.response()
+        [connection] = accepted[0]._open()
+        assert connection.timeout_keep_alive_task is None
+        for seconds, is_closed in ((0, False), (70, False), (80, True)):
+            connection.sweep(seconds, Patience())
+            assert connection.transport.is_closing() == is_closed
 
 
 @pytest.mark.parametrize("document", [STREAMED, WHOLE])

@@ -1,5 +1,6 @@
 """What Delivery reads from: one attempt, a chain of continuation links, or the gateway's own reply."""
 
+from collections.abc import Awaitable
 from typing import Protocol
 
 from gateway.config.routes import Route
@@ -18,7 +19,7 @@ class Answer(Protocol):
     def is_whole(self) -> bool:
         """Whether the first `read` returns all of it."""
 
-    async def read(self) -> list[Event]:
+    def read(self) -> Awaitable[list[Event]]:
         """The next events; none at the end."""
 
     async def close(self) -> None:

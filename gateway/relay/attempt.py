@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from dataclasses import replace
 
 import httpx
@@ -88,17 +88,17 @@ class Attempt:
         self._held = []
         return self.failure
 
-    async def read(self) -> list[Event]:
-        if self._held:
-            events, self._held, self._held_bytes = self._held, [], 0
-            self._buffer.resize(self.decoder.pending_bytes)
-            return events
-        if self._ended:
-            return []
+    def read(self) -> Awaitable[list[Event]]:
+        # Not a coroutine itself: each event wakes every coroutine between the server and the socket.
+        if self._held or self._ended:
+            return self._release_held()
         alarm = self._watchdog.alarm
         alarm.task = alarm.task or asyncio.current_task(self._loop)
-        while not (events := await self._receive()) and not self._ended:
-            pass
+        return self._receive()
+
+    async def _release_held(self) -> list[Event]:
+        events, self._held, self._held_bytes = self._held, [], 0
+        self._buffer.resize(0 if self._ended else self.decoder.pending_bytes)
         return events
 
     async def close(self) -> None:
@@ -175,38 +175,40 @@ class Attempt:
         return self._collects or not self.decoder.has_content
 
     async def _receive(self, *, holding: bool = False) -> list[Event]:
-        """One read's events. This is the path of every event."""
+        """The next events, or while *holding* those of one read. This is the path of every event."""
         decoder, watchdog = self.decoder, self._watchdog
-        watchdog.waiting_since = since = self._loop.time()
-        try:
-            chunk = await anext(self._chunks)
-        except StopAsyncIteration:
-            return await self._end(None)
-        except (httpx.RequestError, asyncio.CancelledError) as error:
-            watchdog.stop_waiting()
-            reason = watchdog.explain(error)
-            return [] if reason is RELEASE else await self._end(reason)
-        watchdog.waiting_since = None
-        watchdog.clocks.waited(self._loop.time() - since)
-        events = decoder.feed(chunk)
-        watchdog.clocks.heard(decoder.latest, decoder.has_content)
-        if holding and self._is_holding():
-            self._held_bytes += sum(len(event.raw) + _HELD_EVENT_OVERHEAD_BYTES for event in events)
-        if (size := self._held_bytes + decoder.pending_bytes) != self._buffer.size:
+        while True:
+            watchdog.waiting_since = since = self._loop.time()
             try:
-                self._buffer.hold_response(size)
-            except Refusal as refusal:
-                self.failure = refusal.failure
-                await self.close()
-                return events
-        if decoder.failure:
-            return events + await self._end(None)
-        if decoder.complete:
-            if watchdog.give_up_at == OFF:
-                watchdog.give_up_after(_LINGER_SECONDS)
-            elif since >= watchdog.give_up_at:  # The alarm only ends a wait, and a flood causes none.
+                chunk = await anext(self._chunks)
+            except StopAsyncIteration:
+                return await self._end(None)
+            except (httpx.RequestError, asyncio.CancelledError) as error:
+                watchdog.stop_waiting()
+                reason = watchdog.explain(error)
+                return [] if reason is RELEASE else await self._end(reason)
+            watchdog.waiting_since = None
+            watchdog.clocks.waited(self._loop.time() - since)
+            events = decoder.feed(chunk)
+            watchdog.clocks.heard(decoder.latest, decoder.has_content)
+            if holding and self._is_holding():
+                self._held_bytes += sum(len(event.raw) + _HELD_EVENT_OVERHEAD_BYTES for event in events)
+            if (size := self._held_bytes + decoder.pending_bytes) != self._buffer.size:
+                try:
+                    self._buffer.hold_response(size)
+                except Refusal as refusal:
+                    self.failure = refusal.failure
+                    await self.close()
+                    return events
+            if decoder.failure:
                 return events + await self._end(None)
-        return events
+            if decoder.complete:
+                if watchdog.give_up_at == OFF:
+                    watchdog.give_up_after(_LINGER_SECONDS)
+                elif since >= watchdog.give_up_at:  # The alarm only ends a wait, and a flood causes none.
+                    return events + await self._end(None)
+            if events or holding:
+                return events
 
     async def _end(self, interruption: Failure | None) -> list[Event]:
         self._watchdog.stop_waiting()

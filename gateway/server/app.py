@@ -1,5 +1,7 @@
 """Sends each request to the proxy or to the operations endpoints."""
 
+from collections.abc import Awaitable
+
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -21,8 +23,8 @@ def create_app(proxy: Proxy, *, admin_port: int | None = None) -> ASGIApp:
         )
 
     # The proxy stands beside FastAPI, not inside it: its middleware would wrap every write.
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+    def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         is_own = scope["server"][1] == admin_port if admin_port else scope["path"] in OPERATIONS_PATHS
-        await (operations if is_own else guarded)(scope, receive, send)
+        return (operations if is_own else guarded)(scope, receive, send)
 
     return app

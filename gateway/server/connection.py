@@ -102,7 +102,6 @@ class ClientConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._unset_keepalive_if_required()
         self.is_lost = True
         self._disconnect_running()
         if self.on_lost:
@@ -122,7 +121,6 @@ class ClientConnection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._is_refused:
             return
-        self._unset_keepalive_if_required()
         self._unreported += len(data)
         try:
             self.parser.feed_data(data)
@@ -187,6 +185,15 @@ class ClientConnection(HttpToolsProtocol):
             if self._closes_after_body:
                 self.shutdown()
         self._begin(_NOTHING)
+
+    def on_response_complete(self) -> None:
+        """As uvicorn's, without a timer for each request: `sweep` closes idle connections."""
+        if not self.transport.is_closing():
+            if self._reading is _NOTHING:
+                self._waiting_since = None
+            self.flow.resume_reading()
+            if self.pipeline:
+                self._start_asgi_task(*self.pipeline.pop())
 
     def resume_writing(self) -> None:
         super().resume_writing()

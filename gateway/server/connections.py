@@ -1,7 +1,6 @@
 """All client connections: accepting them, dropping those that hang, and closing them at the end."""
 
 import asyncio
-import math
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -22,7 +21,6 @@ class Connections:
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=math.ceil(patience.idle_seconds),
         )
         self._config.load()
 

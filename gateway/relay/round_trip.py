@@ -64,8 +64,10 @@ def use_round_trips(connector: aiohttp.TCPConnector) -> None:
 
 async def _in_pieces(body: bytes) -> AsyncIterator[bytes]:
     for start in range(0, len(body), _PIECE_BYTES):
+        # An early refusal has to be read before a write meets the reset behind it. After the last
+        # piece there is no pause, in which a quick answer would find the request unfinished.
+        await asyncio.sleep(0)
         yield body[start : start + _PIECE_BYTES]
-        await asyncio.sleep(0)  # An early refusal has to be read before a write meets the reset behind it.
 
 
 class RoundTrip(httpx.AsyncByteStream):

@@ -109,7 +109,7 @@ async def measure(proxy, workload):
     async with client() as session:
         warm_up = replace(workload, requests=workload.concurrency)
         if "pace" in workload.behaviour:
-            warm_up = replace(warm_up, behaviour="words=16,pace=25ms")
+            warm_up = replace(warm_up, behaviour="words=60,pace=25ms")
         check(await send(session, proxy.url, warm_up), warm_up)
         cpu, connections = proxy.cpu_seconds(), connections_opened()
         answers = await send(session, proxy.url, workload)

@@ -13,7 +13,8 @@ from gateway.dialects.jsontext import loads_or_none
 # Node's fetch and several agents give up on a response that has not begun after five minutes.
 HOLD_SECONDS = 240.0
 _JITTER = 0.25
-_BUDGET_SECONDS = 10
+_TICKS_PER_SECOND = 10
+_BUDGET_TICKS = 10 * _TICKS_PER_SECOND
 _BUDGET_RESERVE = 100
 
 
@@ -82,13 +83,14 @@ class RetryBudget:
 
     def __init__(self, ratio: float) -> None:
         self._ratio = ratio
-        # For each recent second: its number, its requests and its retries.
-        self._seconds: deque[list[int]] = deque(maxlen=_BUDGET_SECONDS + 1)
+        # For each recent tick: its number, its requests and its retries.
+        self._ticks: deque[list[int]] = deque(maxlen=_BUDGET_TICKS + 1)
 
     def _current(self, now: float) -> list[int]:
-        if not self._seconds or self._seconds[-1][0] != int(now):
-            self._seconds.append([int(now), 0, 0])
-        return self._seconds[-1]
+        tick = int(now * _TICKS_PER_SECOND)
+        if not self._ticks or self._ticks[-1][0] != tick:
+            self._ticks.append([tick, 0, 0])
+        return self._ticks[-1]
 
     def note_request(self, now: float) -> None:
         self._current(now)[1] += 1
@@ -96,12 +98,13 @@ class RetryBudget:
     def withdraw(self, now: float) -> bool:
         if self._ratio == OFF:
             return True
-        # The second that is partly outside the window keeps its retries and loses its requests,
+        # The tick that is partly outside the window keeps its retries and loses its requests,
         # so rounding never allows more than the budget.
-        oldest = int(now) - _BUDGET_SECONDS
-        requests = sum(count for second, count, _ in self._seconds if second > oldest)
-        retries = sum(count for second, _, count in self._seconds if second >= oldest)
+        current = self._current(now)
+        oldest = current[0] - _BUDGET_TICKS
+        requests = sum(count for tick, count, _ in self._ticks if tick > oldest)
+        retries = sum(count for tick, _, count in self._ticks if tick >= oldest)
         if retries + 1 > _BUDGET_RESERVE + self._ratio * requests:
             return False
-        self._current(now)[2] += 1
+        current[2] += 1
         return True

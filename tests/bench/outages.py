@@ -44,16 +44,21 @@ async def outages(rig, report):
 
     report.doing("Outages")
     spare = {"fallbacks": "spare", "routes__spare__upstream": provider("healthy")}
-    alone = await run("status=503,rate=0.2", per_second=150, seconds=120)
     backed = await run("status=503,rate=0.2", per_second=1000, seconds=30, **spare)
-    down = await run("status=503", per_second=200, seconds=30)
-    unhedged = await run("pause=10s,after=0,rate=0.05", per_second=200, seconds=10)
-    hedged = await run("pause=10s,after=0,rate=0.05", per_second=200, seconds=20, hedge_after="500ms")
+    # These loads are light, and each has a gateway of its own. The reserve alone covers 40 requests a second.
+    reserved, alone, down, unhedged, hedged = await asyncio.gather(
+        run("status=503,rate=0.2", per_second=40, seconds=100),
+        run("status=503,rate=0.2", per_second=150, seconds=100),
+        run("status=503", per_second=200, seconds=30),
+        run("pause=10s,after=0,rate=0.05", per_second=200, seconds=10),
+        run("pause=10s,after=0,rate=0.05", per_second=200, seconds=20, hedge_after="500ms"),
+    )
     retries = sum(attempts - 1 for _, attempts, _ in down)
     waits = [percentile([waited for _, _, waited in results], 0.99) for results in (unhedged, hedged)]
     assert all(is_whole for is_whole, _, _ in (*unhedged, *hedged))
     rows = [
-        ["20% of attempts fail, one route, 150 requests/s", succeeded(alone)],
+        ["20% of attempts fail, one route, 40 requests/s", succeeded(reserved)],
+        ["20% of attempts fail, one route, 150/s", succeeded(alone)],
         ["20% of attempts fail, a healthy fallback, 1,000/s", succeeded(backed)],
         [
             "Wholly down, 200/s for 30 s",

@@ -1,10 +1,10 @@
 """One allowance of generated content for all attempts, choices and links of a request."""
 
 from gateway.config.routes import Route
-from gateway.config.values import OFF, show_size
+from gateway.config.values import OFF
 from gateway.dialects.errors import Failure
 from gateway.dialects.events import Event
-from gateway.guards.failures import own_failure
+from gateway.guards.failures import breached
 from gateway.guards.repetition import RepetitionDetector
 
 
@@ -31,19 +31,15 @@ class ByteCap:
             if not event.size:
                 continue
             if self.counted + event.size > self._cap:
-                self._note_breach("response_too_large", "the answer passed", self._cap_route, "max_response_bytes")
+                self.breach = breached("response_too_large", "the answer passed", self._cap_route, "max_response_bytes")
             elif self._detector and self._detector.loops(event.pieces):
                 what = "the answer repeated one pattern for"
-                self._note_breach("runaway_repetition", what, self._repeat_route, "max_repeat_bytes")
+                self.breach = breached("runaway_repetition", what, self._repeat_route, "max_repeat_bytes")
             else:
                 self.counted += event.size
                 continue
             return events[:position]
         return events
-
-    def _note_breach(self, code: str, what: str, route: Route, setting: str) -> None:
-        limit = show_size(getattr(route, setting))
-        self.breach = own_failure(code, f"{what} {limit}; {route.variable(setting)} changes this limit")
 
 
 def _detector(route: Route) -> RepetitionDetector | None:

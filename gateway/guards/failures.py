@@ -1,7 +1,7 @@
 """The gateway's own failures: each code's status and nature, settled once."""
 
 from gateway.config.routes import Route
-from gateway.config.values import show_duration
+from gateway.config.values import show_duration, show_size
 from gateway.dialects.errors import Failure, Headers, Nature
 
 _DO_NOT_RETRY = ((b"x-should-retry", b"false"),)
@@ -42,6 +42,12 @@ def timed_out(code: str, seconds: float, route: Route) -> Failure:
     """Each timeout's code is also its setting's name."""
     message = f"{_TIMEOUTS[code]} within {show_duration(seconds)}; {route.variable(code)} changes this limit"
     return own_failure(code, message, never_started=code == "connect_timeout")
+
+
+def breached(code: str, what: str, route: Route, setting: str) -> Failure:
+    """*what* leads up to the size that *setting* has on *route*."""
+    limit = show_size(getattr(route, setting))
+    return own_failure(code, f"{what} {limit}; {route.variable(setting)} changes this limit")
 
 
 class Refusal(Exception):

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from gateway.config.routes import Route
-from gateway.config.values import show_size
 from gateway.dialects.base import TokenFields
 from gateway.dialects.decoder import ResponseDecoder
 from gateway.dialects.errors import Failure
@@ -13,7 +12,7 @@ from gateway.dialects.splice.base import Splicer
 from gateway.guards.buffers import Buffer
 from gateway.guards.chain import Chain
 from gateway.guards.continuation import TokenAllowance
-from gateway.guards.failures import Refusal, own_failure
+from gateway.guards.failures import Refusal, breached, own_failure
 from gateway.guards.token_ceiling import requested_limit
 from gateway.relay.acquire import Acquire
 from gateway.relay.answer import Answer
@@ -93,9 +92,8 @@ class Continuation:
         if self._chain.link_quotes_request:
             return own_failure("upstream_interrupted", "the model quoted the request to continue, and did not finish")
         if self._chain.link_is_joined and self._chain.link_passed_cap:
-            route = self._call.route
-            limit = f"{show_size(route.max_response_bytes)}; {route.variable('max_response_bytes')} changes this limit"
-            return own_failure("response_too_large", f"a continuation's reasoning passed {limit}")
+            what = "a continuation's reasoning passed"
+            return breached("response_too_large", what, self._call.route, "max_response_bytes")
         return link.failure
 
     def _account_for_answer(self) -> None:

@@ -19,6 +19,7 @@ from gateway.simulator.behaviour import FAULTS, parse_behaviour
 from gateway.simulator.script import whole_answer
 from gateway.simulator.server import Simulator
 from tests.support import raw_client
+from tests.support.apis import APIS
 from tests.support.gateway import eventually
 
 CAP = 3000
@@ -78,7 +79,7 @@ def choose(number):
         options += chance.choice([[], ["times=1"], ["times=1"], ["times=2"]])
     return Case(
         number,
-        chance.choice(raw_client.DIALECTS),
+        chance.choice(APIS),
         chance.choice(list(ROUTES)),
         chance.random() < 0.8,
         ",".join(options),

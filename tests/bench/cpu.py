@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tests.bench.rig import CEILING
 from tests.bench.workloads import BURST, PACED, PROMPT, SMALL, STANDARD, STREAMED_PROMPT, Workload
-from tests.support.raw_client import DIALECTS
+from tests.support.apis import APIS
 
 # LiteLLM cannot keep up with the full load on one core, so it gets a share of it.
 _LITELLM_SHARE = {SMALL: 0.04, BURST: 0.03, PACED: 0.1, PROMPT: 0.04, STREAMED_PROMPT: 0.04}
@@ -57,14 +57,14 @@ async def dialects(rig, report):
         cases = {
             (workload, dialect): (gateway, replace(_for_gateway(workload), dialect=dialect))
             for workload in STANDARD
-            for dialect in DIALECTS
+            for dialect in APIS
         }
         costs = await report.medians("Each dialect", cases)
     rows = [
-        [workload.name, *(each := [costs[workload, dialect] for dialect in DIALECTS]), max(each) / each[0]]
+        [workload.name, *(each := [costs[workload, dialect] for dialect in APIS]), max(each) / each[0]]
         for workload in STANDARD
     ]
-    report.table("Each dialect", ["µs of CPU", *DIALECTS, "Dearest ÷ chat"], rows)
+    report.table("Each dialect", ["µs of CPU", *APIS, "Dearest ÷ chat"], rows)
 
 
 async def scale(rig, report):

@@ -2,7 +2,6 @@
 
 import json
 
-from gateway.dialects.decoder import ResponseDecoder
 from gateway.dialects.detect import detect
 from gateway.dialects.framing import ArrayFramer, SseFramer
 from gateway.dialects.jsontext import dumps
@@ -17,6 +16,7 @@ from gateway.simulator.wire.gemini import GeminiWire
 from gateway.simulator.wire.messages import MessagesWire
 from gateway.simulator.wire.responses import ResponsesWire
 from gateway.telemetry.record import Record
+from tests.support.decoding import run_decoder
 from tests.support.gateway import config_of
 
 CEILING = 2000
@@ -47,25 +47,14 @@ def framer(data):
             whole.fields(frame)
 
 
-def _decode(dialect, reads):
-    decoder, events = ResponseDecoder(dialect.reader(), arrays_stream=dialect.arrays_stream), []
-    for read in reads:
-        events += decoder.feed(read)
-        if decoder.failure:
-            break
-    else:
-        events += decoder.finish(cleanly=True)
-    decoder.reader.tokens()
-    return events, decoder
-
-
 def readers(data):
     """Nothing raises, read boundaries change nothing, and any position has a heartbeat and an error ending."""
     (_, dialect), size, body = DIALECTS[data[0] % 5 if data else 0], data[0] // 5 + 1 if data else 1, data[1:]
-    events, decoder = _decode(dialect, [body] if body else [])
-    split_events, split_decoder = _decode(dialect, _in_reads(body, size))
+    events, decoder = run_decoder(dialect, [body] if body else [])
+    split_events, split_decoder = run_decoder(dialect, _in_reads(body, size))
     assert [(e.raw, e.kind, e.size) for e in events] == [(e.raw, e.kind, e.size) for e in split_events]
     assert (decoder.complete, bool(decoder.failure)) == (split_decoder.complete, bool(split_decoder.failure))
+    assert decoder.reader.tokens() == split_decoder.reader.tokens()
     assert all(event.size >= 0 for event in events)
     ByteCap(ROUTE).admit(events)
     failure = decoder.failure or own_failure("idle_timeout", "silence")

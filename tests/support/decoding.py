@@ -33,8 +33,8 @@ def split(body, cuts):
     return [body[start:end] for start, end in itertools.pairwise(edges)]
 
 
-def decode(api, reads, *, stream=True, cleanly=True):
-    dialect = dialect_of(api, stream=stream)
+def run_decoder(dialect, reads, *, cleanly=True):
+    """The events, and the decoder as they leave it."""
     decoder = ResponseDecoder(dialect.reader(), arrays_stream=dialect.arrays_stream)
     events = []
     for read in reads:
@@ -43,4 +43,9 @@ def decode(api, reads, *, stream=True, cleanly=True):
             break
     else:
         events += decoder.finish(cleanly=cleanly)
+    return events, decoder
+
+
+def decode(api, reads, *, stream=True, cleanly=True):
+    events, decoder = run_decoder(dialect_of(api, stream=stream), reads, cleanly=cleanly)
     return Decoded([(event.raw, event.kind, event.size) for event in events], decoder.complete, decoder.failure)

@@ -6,8 +6,6 @@ The benchmark and the soak check every response with this; an SDK would be slowe
 import json
 from dataclasses import dataclass
 
-DIALECTS = ("chat", "completions", "responses", "messages", "gemini")
-
 
 def request_for(dialect, model, *, stream, turns=("Hello",)):
     """The path and the body."""

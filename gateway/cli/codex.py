@@ -8,7 +8,7 @@ import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 
-from gateway.cli.redirect import Destination
+from gateway.cli.destinations import Destination
 from gateway.config.sources import Given
 
 _SETTING = "openai_base_url"

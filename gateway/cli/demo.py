@@ -12,9 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from gateway.cli.signals import stop_requested
+from gateway.config.addresses import Address
 from gateway.config.load import load_config
 from gateway.config.settings import SettingsError
-from gateway.config.values import Address
 from gateway.dialects.jsontext import as_dict, as_dicts, loads_or_none
 from gateway.dialects.vendors import CAP_CODES
 from gateway.server.process import running_gateway

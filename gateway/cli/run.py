@@ -14,7 +14,7 @@ from typing import BinaryIO
 import uvloop
 
 from gateway.cli import ENV_FILE, codex, flags_of
-from gateway.cli.redirect import OPENAI, destinations, plan, proxy_exemption
+from gateway.cli.destinations import OPENAI, destinations, plan, proxy_exemption
 from gateway.cli.serve import settle_in
 from gateway.config.load import Config
 from gateway.config.settings import DEFAULT_ROUTE, SettingsError

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from gateway.config.addresses import is_loopback
 from gateway.config.routes import Route, RouteTable
 from gateway.config.settings import (
     BOUND_TO_UPSTREAM,
@@ -20,7 +21,7 @@ from gateway.config.settings import (
     variable_name,
 )
 from gateway.config.sources import Given, GivenSettings, read_secret_files, read_sources
-from gateway.config.values import is_loopback, route_names
+from gateway.config.values import route_names
 
 _Model = TypeVar("_Model", bound=BaseModel)
 

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator
 
-from gateway.config import values
-from gateway.config.values import OFF, Address, BaseUrl
+from gateway.config import addresses, values
+from gateway.config.addresses import Address, BaseUrl
+from gateway.config.values import OFF
 
 DEFAULT_ROUTE = "default"
 SECRETS = frozenset({"api_key", "headers", "client_keys"})
@@ -56,14 +57,14 @@ Attempts = Annotated[int, PlainValidator(values.attempts)]
 Switch = Annotated[bool, PlainValidator(values.boolean)]
 RouteNames = Annotated[tuple[str, ...], PlainValidator(values.route_names)]
 StatusesAndCodes = Annotated[tuple[str, ...], PlainValidator(values.statuses_and_codes)]
-Listener = Annotated[Address, PlainValidator(values.address)]
+Listener = Annotated[Address, PlainValidator(addresses.address)]
 
 
 class RouteSettings(BaseModel):
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True, defer_build=True)
 
-    upstream: Annotated[BaseUrl, PlainValidator(values.base_url)] = Field(
-        description=f"The base URL that the SDK would have been given, or one of {', '.join(values.PROVIDERS)}"
+    upstream: Annotated[BaseUrl, PlainValidator(addresses.base_url)] = Field(
+        description=f"The base URL that the SDK would have been given, or one of {', '.join(addresses.PROVIDERS)}"
     )
     api_key: Annotated[str | None, PlainValidator(values.api_key)] = Field(
         None, repr=False, description="Replaces the client's credential; or `none`, or `client`"

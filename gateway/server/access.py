@@ -3,9 +3,9 @@
 import hashlib
 import re
 
+from gateway.config.addresses import is_loopback
 from gateway.config.load import Config
 from gateway.config.routes import CREDENTIAL_HEADERS
-from gateway.config.values import is_loopback
 from gateway.model.codes import Refusal
 from gateway.model.failure import Headers
 from gateway.upstream.credentials import CREDENTIAL_PARAMETERS, parameter

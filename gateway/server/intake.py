@@ -5,9 +5,9 @@ import re
 
 from msgspec.structs import replace
 
-from gateway.config import paths
 from gateway.config.routes import Route
 from gateway.config.values import OFF
+from gateway.dialects import paths
 from gateway.dialects.detect import detect
 from gateway.dialects.jsontext import JsonObject
 from gateway.guards.buffers import Buffer

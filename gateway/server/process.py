@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 
+from gateway.config.addresses import Address
 from gateway.config.load import Config
-from gateway.config.values import Address
 from gateway.server.app import App
 from gateway.server.client_timeouts import ClientTimeouts
 from gateway.server.connection import ServerContext

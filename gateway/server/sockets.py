@@ -8,9 +8,9 @@ import select
 import socket
 import struct
 
-from gateway.config import values
+from gateway.config import addresses
+from gateway.config.addresses import Address
 from gateway.config.settings import SettingsError
-from gateway.config.values import Address
 
 BACKLOG = 4096
 # Only Linux reports a peer's close behind unread bytes. A reset is reported whatever is asked for.
@@ -19,7 +19,7 @@ _PEER_CLOSED = getattr(select, "POLLRDHUP", 0)
 
 def parse_listen_flag(text: str) -> Address:
     try:
-        return values.address(text.strip())
+        return addresses.address(text.strip())
     except ValueError as error:
         raise SettingsError(f"--listen: {error}") from None
 

@@ -15,9 +15,9 @@ from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from gateway.config.paths import model_in
-from gateway.config.values import Address
+from gateway.config.addresses import Address
 from gateway.dialects.jsontext import NOT_JSON, JsonObject, as_dicts, as_text, dumps
+from gateway.dialects.paths import model_in
 from gateway.simulator.behaviour import FAULTS, Behaviour, parse_behaviour
 from gateway.simulator.listener import listening
 from gateway.simulator.play import REDIRECTED, Exchange, Play

@@ -2,9 +2,9 @@
 
 import contextlib
 
-from gateway.config import paths
 from gateway.config.routes import Route
 from gateway.config.values import OFF
+from gateway.dialects import paths
 from gateway.dialects.jsontext import JsonObject
 from gateway.guards.limit_forms import LimitForm, SentLimit
 from gateway.guards.token_ceiling import apply_ceiling

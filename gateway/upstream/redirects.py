@@ -3,7 +3,7 @@
 import string
 from urllib.parse import quote, urljoin, urlsplit
 
-from gateway.config.values import base_url
+from gateway.config.addresses import base_url
 from gateway.model.codes import own_failure
 from gateway.model.failure import Failure, Headers
 from gateway.upstream.contract import UpstreamRequest

@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from gateway.cli import codex
-from gateway.cli.redirect import OPENAI, destinations
+from gateway.cli.destinations import OPENAI, destinations
 from gateway.simulator.behaviour import Behaviour
 from gateway.simulator.script import whole_answer
 from tests.support.deployments import ROOT

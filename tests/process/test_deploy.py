@@ -15,7 +15,7 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from gateway.config import values
+from gateway.config import addresses, values
 from gateway.config.load import load_config
 from gateway.config.names import ALL_NAMES
 from gateway.config.settings import RouteSettings
@@ -177,7 +177,7 @@ def test_a_manifest_loads_and_agrees_with_its_own_settings(manifest, tmp_path):
 def test_the_sidecar_serves_its_own_pod_only(tmp_path):
     pod, container, config = gateway_of(DEPLOY / "kubernetes" / "sidecar.yaml", tmp_path)
     assert container in pod["initContainers"] and container["restartPolicy"] == "Always"
-    assert values.is_loopback(config.process.listen.host)
+    assert addresses.is_loopback(config.process.listen.host)
     assert {"name": "OPENAI_BASE_URL", "value": f"http://{config.process.listen}/v1"} in pod["containers"][0]["env"]
 
 

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.config.addresses import Address, base_url
 from gateway.config.load import load_config
 from gateway.config.names import ALL_NAMES
 from gateway.config.settings import ProcessSettings, RouteSettings, SettingsError, show_setting
-from gateway.config.values import OFF, Address, base_url
+from gateway.config.values import OFF
 from tests.support.gateway import config_of, variables
 
 URL = "http://127.0.0.1:9001/v1"

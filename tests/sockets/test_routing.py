@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from yarl import URL
 
-from gateway.config import paths
+from gateway.dialects import paths
 from gateway.server import models
 from tests.support.gateway import eventually
 from tests.support.upstream import HANG, json_reply, reply

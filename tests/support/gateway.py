@@ -12,9 +12,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from gateway.config import values
+from gateway.config import addresses
+from gateway.config.addresses import BaseUrl
 from gateway.config.load import load_config
-from gateway.config.values import BaseUrl
 from gateway.server.process import RunningGateway, running_gateway
 
 
@@ -29,8 +29,8 @@ def config_of(**settings):
 
 def bear_the_name_of(upstream, monkeypatch):
     """Routes get the provider's host name, while their origin, to which they connect, stays the scripted upstream."""
-    host = values.base_url(upstream).host
-    monkeypatch.setattr(values, "BaseUrl", lambda origin, _, path, query: BaseUrl(origin, host, path, query))
+    host = addresses.base_url(upstream).host
+    monkeypatch.setattr(addresses, "BaseUrl", lambda origin, _, path, query: BaseUrl(origin, host, path, query))
 
 
 async def eventually(condition, seconds=10):

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from gateway.config.addresses import Address, base_url
 from gateway.config.load import Config, build_config
 from gateway.config.settings import DEFAULT_ROUTE
 from gateway.config.sources import ENVIRONMENT, FLAG, Given, GivenSettings
-from gateway.config.values import Address, base_url
 
 OPENAI = "OPENAI_BASE_URL"
 # Each is also a name that UPSTREAM takes.

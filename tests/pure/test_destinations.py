@@ -7,10 +7,10 @@ import ollama
 import pytest
 
 from gateway.cli import codex
-from gateway.cli.redirect import OPENAI, destinations, ollama_url, plan, proxy_exemption
+from gateway.cli.destinations import OPENAI, destinations, ollama_url, plan, proxy_exemption
+from gateway.config.addresses import Address, base_url
 from gateway.config.settings import SettingsError
 from gateway.config.sources import read_sources
-from gateway.config.values import Address, base_url
 from tests.support.gateway import variables
 
 

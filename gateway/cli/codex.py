@@ -15,13 +15,17 @@ _SETTING = "openai_base_url"
 _CHATGPT = "https://chatgpt.com/backend-api/codex"
 _PROGRAM = re.compile(r"(.*/)?codex(@[\w.-]+)?")
 _LAUNCHERS = ("npx", "bunx", "pnpx")
+_LAUNCHER_OPTIONS_WITH_A_VALUE = ("-p", "--package", "--registry", "--cache", "--loglevel")
 _LOG_IN_STATUS_SECONDS = 20
 
 
 def invocation(command: list[str]) -> list[str]:
     """The words that start Codex, without its arguments. Empty for any other command."""
-    candidates = command if Path(command[0]).name in _LAUNCHERS else command[:1]
-    return next((command[:end] for end, word in enumerate(candidates, 1) if _PROGRAM.fullmatch(word)), [])
+    program = 0
+    if Path(command[0]).name in _LAUNCHERS:
+        operands = (n for n in range(1, len(command)) if not command[n].startswith("-"))
+        program = next((n for n in operands if command[n - 1] not in _LAUNCHER_OPTIONS_WITH_A_VALUE), 0)
+    return command[: program + 1] if _PROGRAM.fullmatch(command[program]) else []
 
 
 def destination(codex: list[str], environment: Mapping[str, str], openai: Destination) -> Destination:

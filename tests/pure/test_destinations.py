@@ -87,7 +87,13 @@ def test_the_gateway_is_exempt_from_a_proxy(environment, exempt):
     [
         ("/opt/codex exec hi", "/opt/codex"),
         ("npx -y @openai/codex@latest hi", "npx -y @openai/codex@latest"),
+        ("npx -p @openai/codex codex exec hi", "npx -p @openai/codex codex"),
+        ("bunx --package=@openai/codex codex", "bunx --package=@openai/codex codex"),
+        ("npx --registry http://127.0.0.1/codex @openai/codex", "npx --registry http://127.0.0.1/codex @openai/codex"),
         ("man codex", ""),
+        ("npx eslint src/codex", ""),
+        ("npx -y another-agent -p codex", ""),
+        ("npx --help", ""),
     ],
 )
 def test_codex_is_recognised(command, invocation):

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.continuation.prefill import Method, PrefillSeam, ends_on_own_turn
+from gateway.continuation.prefill import Method, PrefillSeam
 from gateway.continuation.prompt import ask_to_go_on
 from gateway.continuation.seam import TAIL_TAGS, Seam, TagWatch
 from gateway.continuation.splice.base import Splicer
 from gateway.continuation.usage import TokenAllowance, sum_usage
+from gateway.dialects.conversation import turns_of
 from gateway.dialects.jsontext import JsonObject, utf8
 from gateway.model.event import ACTIVITY, EMPTY, REASONING, STRUCTURE, TERMINAL, TEXT, Event
 from gateway.model.failure import Failure
@@ -88,7 +89,8 @@ class JoinedAnswer:
     def start_link(self, body: JsonObject, method: Method) -> None:
         """Turns a copy of the original request into the next link's."""
         answer = self._answer()
-        if method == "prompt" or not self._trusts_prefill or ends_on_own_turn(body):
+        # The client may have left a turn of the assistant's open itself. Servers refuse a second, or close it.
+        if method == "prompt" or not self._trusts_prefill or turns_of(body)[-1].role == "assistant":
             # In a conversation about such tags, they are part of the answer.
             conversation = bytes(body.fields["messages"]) + utf8(answer)
             tags = None if any(utf8(tag) in conversation for tag in TAIL_TAGS) else TagWatch()

@@ -4,10 +4,7 @@ import itertools
 import operator
 from typing import Literal
 
-import msgspec
-
 from gateway.config.routes import Route
-from gateway.dialects.jsontext import NOT_JSON, JsonObject
 from gateway.upstream.providers import marks_prefill_in_turn
 
 # How a link is asked for: by a user's turn, or by an open turn that the turn itself or the request marks as such.
@@ -25,15 +22,6 @@ def method_on(route: Route) -> Method:
     if route.continue_with == "prompt":
         return "prompt"
     return "marked_turn" if marks_prefill_in_turn(route) else "marked_request"
-
-
-def ends_on_own_turn(body: JsonObject) -> bool:
-    """Whether the client has left a turn of the assistant's open itself. Servers refuse a second, or close it."""
-    try:
-        last = JsonObject.of(msgspec.json.decode(body.fields["messages"], type=list[msgspec.Raw])[-1])
-    except NOT_JSON:
-        return False
-    return last is not None and last.text("role") == "assistant"
 
 
 class PrefillSeam:

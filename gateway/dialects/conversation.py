@@ -1,4 +1,4 @@
-"""What identifies a conversation: all that its user said before the model first spoke."""
+"""A request's conversation, read without building what was said in it."""
 
 import zlib
 from collections.abc import Iterator
@@ -13,8 +13,24 @@ _INSTRUCTING_ROLES = ("system", "developer")
 _MARKS = ("type", "cache_control", "prompt_cache_breakpoint")
 
 
+class Turn(msgspec.Struct, gc=False):
+    role: str | None = None
+    content: msgspec.Raw = msgspec.Raw()
+
+
+_TURNS = msgspec.json.Decoder(list[Turn])
+
+
+def turns_of(body: JsonObject) -> list[Turn]:
+    """Never empty: one blank turn stands for `messages` that cannot be read."""
+    return body.skim("messages", _TURNS) or [Turn()]
+
+
 def opening_digest(turns: msgspec.Raw) -> bytes:
-    """*turns* is an array of messages, or the text of the only one."""
+    """What identifies a conversation: all that its user said before the model first spoke.
+
+    *turns* is an array of messages, or the text of the only one.
+    """
     digest = 0
     for said in _opening(turns):
         digest = zlib.crc32(memoryview(said), digest)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gateway.dialects.base import Dialect, Generation, has_hosted_action
+from gateway.dialects.conversation import Turn, turns_of
 from gateway.dialects.framing import BARE, PADDING, encode_event
 from gateway.dialects.jsontext import JsonObject, as_dict, as_dicts, as_int, as_text, dumps, loads_if_modest, utf8
 from gateway.dialects.non_answers import misframed
@@ -46,12 +47,6 @@ class _Event(msgspec.Struct, gc=False):
     stop_reason: Any = None
 
 
-class _Turn(msgspec.Struct, gc=False):
-    role: str | None = None
-    content: msgspec.Raw = msgspec.Raw()
-
-
-_TURNS = msgspec.json.Decoder(list[_Turn])
 _TOOL_RESULT = re.compile(rb'"type"\s*:\s*"tool_result"')
 _TOOL_DEFINITION = re.compile(rb'"tool_definition"')
 
@@ -60,7 +55,7 @@ def _run_by_client(tool: dict[str, Any]) -> bool:
     return bool(tool["type"].startswith(("custom", "bash", "text_editor", "computer", "memory", "browser", "wait")))
 
 
-def _defines_hosted_action(turn: _Turn) -> bool:
+def _defines_hosted_action(turn: Turn) -> bool:
     """A turn may bring a tool of its own."""
     if not _TOOL_DEFINITION.search(memoryview(turn.content)):
         return False
@@ -78,8 +73,8 @@ def encode_typed(document: dict[str, Any]) -> bytes:
     return encode_event(dumps(document), document["type"])
 
 
-def _stop(index: int) -> bytes:
-    return encode_typed({"type": "content_block_stop", "index": index})
+def encode_block_event(step: str, index: int, **fields: object) -> bytes:
+    return encode_typed({"type": f"content_block_{step}", "index": index, **fields})
 
 
 def _read_block(block: dict[str, Any], index: object) -> list[Piece]:
@@ -201,7 +196,7 @@ class Messages(Generation):
 
     def may_answer_empty(self, body: JsonObject) -> bool:
         # A model often has nothing to add to a tool's result, or to words put into its mouth.
-        last = (body.skim("messages", _TURNS) or [_Turn()])[-1]
+        last = turns_of(body)[-1]
         goes_on = last.role == "assistant" or bool(_TOOL_RESULT.search(memoryview(last.content)))
         return goes_on or body.has("stop_sequences") or super().may_answer_empty(body)
 
@@ -214,10 +209,7 @@ class Messages(Generation):
             body.has("mcp_servers")
             or _uses_held_state(body)
             or has_hosted_action(body.fields.get("tools"), _run_by_client)
-            or (
-                self.mentions(body, _TOOL_DEFINITION)
-                and any(map(_defines_hosted_action, body.skim("messages", _TURNS) or ()))
-            )
+            or (self.mentions(body, _TOOL_DEFINITION) and any(map(_defines_hosted_action, turns_of(body))))
         )
 
     def is_pinned(self, body: JsonObject) -> bool:
@@ -228,12 +220,10 @@ class Messages(Generation):
         # half-written tool call if that were the block to complete.
         closing = b""
         if position and position.open_block in ("text", *THINKING):
-            closing = _stop(position.block)
+            closing = encode_block_event("stop", position.block)
         elif position and position.open_block and not position.any_completed:
             spare, empty = position.block + 1, {"type": "text", "text": ""}
-            closing = encode_typed({"type": "content_block_start", "index": spare, "content_block": empty}) + _stop(
-                spare
-            )
+            closing = encode_block_event("start", spare, content_block=empty) + encode_block_event("stop", spare)
         return closing + (failure.event or encode_typed(self.error_document(failure)))
 
     def heartbeat(self, position: Position | None) -> bytes:

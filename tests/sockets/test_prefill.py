@@ -1,5 +1,7 @@
 """Answers continued as the assistant's own open turn, as the official SDKs' accumulators see them."""
 
+import math
+
 import pytest
 
 from tests.sockets.test_continuation import CALL, FIRST, REST, ask, assert_one_whole_message, both_apis, fetch, says
@@ -61,9 +63,10 @@ async def test_after_a_link_that_may_have_started_over_the_next_is_by_prompt(sta
     assert [link.json["messages"][-1]["role"] for link in upstream.requests[1:]] == ["assistant", "user"]
 
 
-async def test_a_turn_that_the_client_left_open_is_continued_by_prompt(start_upstream, start_gateway, http):
+@pytest.mark.parametrize("asked", ["Go", "half a pair \ud83d", math.nan], ids=["plain", "lone surrogate", "NaN"])
+async def test_a_turn_that_the_client_left_open_is_continued_by_prompt(start_upstream, start_gateway, http, asked):
     upstream = await start_upstream(says("chat", FIRST), says("chat", FIRST + REST, finish="stop"))
-    messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "Story:"}]
+    messages = [{"role": "user", "content": asked}, {"role": "assistant", "content": "Story:"}]
     answer = await fetch(http, await start_gateway(upstream=upstream.url, **PREFILL), "chat", messages=messages)
     assert REST.encode() in answer
     assert (upstream.requests[1].json["messages"][-1]["role"], marks_in(upstream.requests[1])) == ("user", {})

@@ -5,7 +5,7 @@ from typing import Any
 from gateway.continuation.splice.base import Splicer
 from gateway.dialects.framing import SseFramer
 from gateway.dialects.jsontext import JsonObject, as_dict, as_int, as_text, loads_or_none, utf8
-from gateway.dialects.messages import THINKING, Position, encode_typed
+from gateway.dialects.messages import THINKING, Position, encode_block_event, encode_typed
 from gateway.model.event import ACTIVITY, STRUCTURE, TEXT, Event, Kind
 
 
@@ -86,5 +86,4 @@ class MessagesSplicer(Splicer):
         return [self._block_event("stop", STRUCTURE)]
 
     def _block_event(self, step: str, kind: Kind, **fields: object) -> Event:
-        document = {"type": f"content_block_{step}", "index": self._position.block, **fields}
-        return Event(encode_typed(document), kind, position=self._position)
+        return Event(encode_block_event(step, self._position.block, **fields), kind, position=self._position)

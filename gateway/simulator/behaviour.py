@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import quote
 
@@ -39,39 +39,6 @@ FAULTS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Behaviour:
-    fault: str | None = None
-    status: int = 503
-    code: str | None = None
-    retry_after: float | None = None
-    redirect: str = ""
-    after: int = 3
-    during: str | None = None
-    pause: float = 0.0
-    busy: float = 0.0
-    beat: float = 0.0
-    period: int = 40
-    # When the fault strikes; by default, always.
-    times: int | None = None
-    rate: float = 1.0
-    outage: float = math.inf
-    # The healthy answer.
-    words: int = 24
-    reasoning: int = 0
-    tool: int = 0
-    image: int = 0
-    pace: float = 0.0
-    delay: float = 0.0
-    limit: float = math.inf
-    seed: int = 0
-    clock: bool = False
-    no_prefill: bool = False
-    json: bool = False
-    rate_limit: RateLimit | None = None
-    advice: bool = True
-
-
 def _status(text: str) -> int:
     if not 200 <= (status := values.count(text)) <= 599:
         raise ValueError("use a status from 200 to 599")
@@ -99,39 +66,54 @@ def _up_to(most: int, parse: Callable[[str], float] = values.count) -> Callable[
     return parse_bounded
 
 
+def _option(default: Any, parse: Callable[[str], Any], *, alone: str = "") -> Any:
+    """*alone* is the value that the option's bare name stands for."""
+    return field(default=default, metadata={"option": (parse, alone)})
+
+
+_USUAL_PART_DELTAS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Behaviour:
+    fault: str | None = None
+    status: int = _option(503, _status, alone="503")
+    code: str | None = _option(None, str)
+    retry_after: float | None = _option(None, values.duration, alone="1")
+    redirect: str = _option("", functools.partial(quote, safe=":/[]"))
+    after: int = _option(3, values.count)
+    during: str | None = _option(None, functools.partial(values.keyword, among=("reasoning", "text", "tool")))
+    pause: float = _option(0.0, values.duration, alone="10s")
+    busy: float = _option(0.0, values.duration, alone="10s")
+    beat: float = _option(0.0, values.duration)
+    period: int = _option(40, _up_to(2**16, values.attempts))
+    # When the fault strikes; by default, always.
+    times: int | None = _option(None, values.count, alone="1")
+    rate: float = _option(1.0, _share)
+    outage: float = _option(math.inf, values.duration)
+    # The healthy answer.
+    words: int = _option(24, _up_to(10**6))
+    reasoning: int = _option(0, _up_to(10**6), alone=str(_USUAL_PART_DELTAS))
+    tool: int = _option(0, _up_to(10**6), alone=str(_USUAL_PART_DELTAS))
+    image: int = _option(0, _up_to(2**28, values.size_limit), alone="1MB")
+    pace: float = _option(0.0, values.duration, alone="25ms")
+    delay: float = _option(0.0, values.duration)
+    limit: float = _option(math.inf, values.count)
+    seed: int = _option(0, values.count)
+    clock: bool = _option(False, values.boolean, alone="true")
+    no_prefill: bool = _option(False, values.boolean, alone="true")
+    json: bool = _option(False, values.boolean, alone="true")
+    rate_limit: RateLimit | None = None
+    advice: bool = _option(True, values.boolean, alone="true")
+
+
 # The options that set a rate limit, and its kind.
 _RATE_LIMITS = {"bucket": "bucket", "window": "window", "rps": "window", "slots": "slots"}
-_USUAL_PART_DELTAS = 8
-# Each option's parser, and the value that its bare name stands for.
 OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
-    "status": (_status, "503"),
-    "code": (str, ""),
-    "retry_after": (values.duration, "1"),
-    "after": (values.count, ""),
-    "during": (functools.partial(values.keyword, among=("reasoning", "text", "tool")), ""),
-    "redirect": (functools.partial(quote, safe=":/[]"), ""),
-    "pause": (values.duration, "10s"),
-    "busy": (values.duration, "10s"),
-    "beat": (values.duration, ""),
-    "period": (_up_to(2**16, values.attempts), ""),
-    "times": (values.count, "1"),
-    "rate": (_share, ""),
-    "outage": (values.duration, ""),
-    "words": (_up_to(10**6), ""),
-    "reasoning": (_up_to(10**6), str(_USUAL_PART_DELTAS)),
-    "tool": (_up_to(10**6), str(_USUAL_PART_DELTAS)),
-    "image": (_up_to(2**28, values.size_limit), "1MB"),
-    "pace": (values.duration, "25ms"),
-    "delay": (values.duration, ""),
-    "limit": (values.count, ""),
-    "seed": (values.count, ""),
-    "clock": (values.boolean, "true"),
-    "no_prefill": (values.boolean, "true"),
-    "json": (values.boolean, "true"),
+    **{option.name: option.metadata["option"] for option in fields(Behaviour) if option.metadata},
     **dict.fromkeys(_RATE_LIMITS, (values.attempts, "")),
     "per": (_period, ""),
     "tokens": (values.boolean, "true"),
-    "advice": (values.boolean, "true"),
 }
 
 
@@ -146,9 +128,9 @@ def parse_behaviour(text: str) -> Behaviour:
         name, has_value, value = (part.strip() for part in entry.partition("="))
         name = name.lower().replace("-", "_")
         if name in OPTIONS:
-            parse, default = OPTIONS[name]
+            parse, alone = OPTIONS[name]
             try:
-                chosen[name] = parse(value or default)
+                chosen[name] = parse(value or alone)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
         elif name in FAULTS and not has_value:

@@ -46,7 +46,6 @@ class Exchange:
     body: bytes
     behaviour: Behaviour
     fault: str | None
-    is_open: bool = True
     # The response's body, if anyone is going to look at it.
     sent: bytearray | None = None
 

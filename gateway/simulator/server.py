@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import functools
+import itertools
 import math
 import random
 import re
 import socket
 import ssl
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
 
 from fastapi import FastAPI, Request, Response
@@ -38,9 +40,11 @@ class Simulator:
         self.exchanges: deque[Exchange] = deque(maxlen=history)
         self.request_count = self.open_count = 0
         self._chance = random.Random(0)
-        self._failures: Counter[int] = Counter()
-        self._first_seen: dict[Behaviour, float] = {}
-        self._limiters: dict[int, Limiter] = {}
+        # Each of these is made when it is first asked for. Prompts and credentials are known only by their hash.
+        remembered = functools.lru_cache(_MAX_REMEMBERED)
+        self._first_seen = remembered(lambda behaviour: _now())
+        self._tries = remembered(lambda prompt: itertools.count())
+        self._limiter = remembered(lambda limit, credentials: Limiter(limit, _now()))
 
     @contextlib.asynccontextmanager
     async def serving(self, listener: socket.socket, tls: ssl.SSLContext | None = None) -> AsyncIterator["Simulator"]:
@@ -80,35 +84,24 @@ class Simulator:
                 limit = behaviour.rate_limit
                 await (self._play_if_admitted(play, exchange, limit) if limit else play.run())
         finally:
-            exchange.is_open = False
             self.open_count -= 1
 
     def _fault(self, behaviour: Behaviour, body: JsonObject) -> str | None:
         if behaviour.fault is None or self._chance.random() >= behaviour.rate:
             return None
-        if len(self._failures) + len(self._first_seen) > _MAX_REMEMBERED:
-            self._failures.clear()
-            self._first_seen.clear()
-        if behaviour.outage != math.inf:
-            now = asyncio.get_running_loop().time()
-            if now - self._first_seen.setdefault(behaviour, now) >= behaviour.outage:
-                return None
+        if behaviour.outage != math.inf and self._first_seen(behaviour) + behaviour.outage <= _now():
+            return None
         if behaviour.times is not None:
             # A continuation link adds turns to its request, so only the first one tells requests apart.
             prompt = as_dicts(body.get("messages"))[:1] or [body.get(name) for name in ("prompt", "input", "contents")]
-            key = hash((behaviour, dumps(prompt)))
-            self._failures[key] += 1
-            if self._failures[key] > behaviour.times:
-                del self._failures[key]  # Whoever asks again sees the same again.
+            # After a success, whoever asks again sees the same again.
+            if next(self._tries(hash((behaviour, dumps(prompt))))) % (behaviour.times + 1) == behaviour.times:
                 return None
         return behaviour.fault
 
     async def _play_if_admitted(self, play: Play, exchange: Exchange, limit: RateLimit) -> None:
-        behaviour, now = exchange.behaviour, asyncio.get_running_loop().time()
-        if len(self._limiters) > _MAX_REMEMBERED:
-            self._limiters.clear()
-        key = hash((limit, *map(exchange.headers.get, _CREDENTIALS)))
-        limiter = self._limiters.setdefault(key, Limiter(limit, now))
+        limiter = self._limiter(limit, hash(tuple(map(exchange.headers.get, _CREDENTIALS))))
+        behaviour, now = exchange.behaviour, _now()
         cost = len(exchange.body) // _BYTES_PER_TOKEN + behaviour.words if limit.unit == "tokens" else 1
         is_admitted = limiter.admit(now, cost)
         if behaviour.advice:
@@ -121,6 +114,10 @@ class Simulator:
             await play.run()
         finally:
             limiter.release(cost)
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
 
 
 async def _models() -> Document:

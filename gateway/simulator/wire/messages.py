@@ -44,7 +44,7 @@ class MessagesWire(BlockWire):
         return [*signature, self.event("content_block_stop", index=index)]
 
     def closing(self, finish: str, tokens: int) -> list[bytes]:
-        delta = {"stop_reason": self.document([], finish, tokens)["stop_reason"], "stop_sequence": None}
+        delta = {"stop_reason": _STOP_REASONS[finish], "stop_sequence": None}
         ending = self.event("message_delta", delta=delta, usage={"output_tokens": tokens})
         return [*self.end_open_block(), ending, self.event("message_stop")]
 

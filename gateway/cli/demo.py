@@ -26,8 +26,6 @@ _PATIENCE_SECONDS = 4
 # It declares its timeout as the official SDKs do, and the gateway hedges a hang within half of that.
 _HEADERS = {"x-stainless-read-timeout": str(_PATIENCE_SECONDS)}
 _MAX_BYTES = 2 * 2**20
-# The default route has short clocks, so that nobody waits a minute for them.
-_CLOCKS = {"IDLE_TIMEOUT": "1s", "PROGRESS_TIMEOUT": "2s"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,14 +62,16 @@ SCENES = (
     Scene("is cut once (held to the end)", "cut,after=8,times=1", route="held"),
     Scene("is cut at 40 of 60 words (continued)", "cut,after=40,words=60,times=1", route="continued"),
 )
+# The default route has short clocks, so that nobody waits a minute for them.
+_FLAGS = {"idle_timeout": "1s", "progress_timeout": "2s", "drain_timeout": "1s", "log_level": "off"}
 _ROUTES = {
-    "BRIEF__MAX_OUTPUT_TOKENS": "12",
-    "FAILOVER__FALLBACKS": "spare",
-    "UNTUNED__IDLE_TIMEOUT": "auto",
-    "UNTUNED__PROGRESS_TIMEOUT": "10m",
-    "HELD__HOLD_UNTIL": "end",
-    "CONTINUED__CONTINUE_ON": "interruption",
-    "SPARE__MODEL": "healthy",
+    "GATEWAY_ROUTES__BRIEF__MAX_OUTPUT_TOKENS": "12",
+    "GATEWAY_ROUTES__FAILOVER__FALLBACKS": "spare",
+    "GATEWAY_ROUTES__UNTUNED__IDLE_TIMEOUT": "auto",
+    "GATEWAY_ROUTES__UNTUNED__PROGRESS_TIMEOUT": "10m",
+    "GATEWAY_ROUTES__HELD__HOLD_UNTIL": "end",
+    "GATEWAY_ROUTES__CONTINUED__CONTINUE_ON": "interruption",
+    "GATEWAY_ROUTES__SPARE__MODEL": "healthy",
 }
 _TRY_IT = """
 Try it, with any fault as the model (this gateway's idle timeout is 1s):
@@ -118,14 +118,7 @@ def _choose_address(arguments: argparse.Namespace) -> Address:
 async def _demo(address: Address, *, once: bool) -> int:
     console = Console(highlight=False, markup=False)
     async with Simulator().serving(listen(Address("127.0.0.1", 0), "the simulator")) as simulator:
-        settings = _CLOCKS | {
-            "UPSTREAM": simulator.url,
-            "LISTEN": str(address),
-            "LOG_LEVEL": "off",
-            "DRAIN_TIMEOUT": "1s",
-        }
-        settings |= {f"ROUTES__{name}": value for name, value in _ROUTES.items()}
-        config = load_config({}, {f"GATEWAY_{name}": value for name, value in settings.items()}, Path(os.devnull))
+        config = load_config(_FLAGS | {"upstream": simulator.url, "listen": str(address)}, _ROUTES, Path(os.devnull))
         async with running_gateway(config, {}, log_descriptor=1) as gateway, httpx.AsyncClient(timeout=None) as session:
             url = f"http://{gateway.address}"
             with console.status(

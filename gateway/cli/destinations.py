@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gateway.config.addresses import Address, base_url
 from gateway.config.load import Config, build_config
-from gateway.config.settings import DEFAULT_ROUTE
+from gateway.config.settings import DEFAULT_ROUTE, DESTINATIONS
 from gateway.config.sources import ENVIRONMENT, FLAG, Given, GivenSettings
 
 OPENAI = "OPENAI_BASE_URL"
@@ -66,7 +66,7 @@ def plan(sources: GivenSettings, wanted: Mapping[str, Destination]) -> tuple[Con
     defaults.setdefault("listen", Given("127.0.0.1:0", "LISTEN", _OF_RUN))
     taken = {key: _route_to(destination, routes) for key, destination in wanted.items()}
     for key, route in taken.items():
-        if not {"upstream", "pool"} & routes.setdefault(route, {}).keys():
+        if not DESTINATIONS & routes.setdefault(route, {}).keys():
             routes[route]["upstream"] = wanted[key].upstream
     config = build_config(routes)
     paths = {}
@@ -80,9 +80,10 @@ def plan(sources: GivenSettings, wanted: Mapping[str, Destination]) -> tuple[Con
 
 def _route_to(destination: Destination, routes: GivenSettings) -> str:
     """The command's key goes to another provider only if the command line says so, not for a `.env` lying about."""
-    upstream, pool = (routes[DEFAULT_ROUTE].get(name) for name in ("upstream", "pool"))
-    if any(given and given.source == FLAG for given in (upstream, pool)):
+    defaults = routes[DEFAULT_ROUTE]
+    if any(defaults[name].source == FLAG for name in DESTINATIONS & defaults.keys()):
         return DEFAULT_ROUTE
+    upstream = defaults.get("upstream")
     if upstream and destination.route not in routes and _place(upstream) == _place(destination.upstream):
         return DEFAULT_ROUTE
     return destination.route

@@ -13,6 +13,7 @@ from gateway.config.routes import Route, RouteTable
 from gateway.config.settings import (
     BOUND_TO_UPSTREAM,
     DEFAULT_ROUTE,
+    DESTINATIONS,
     NEVER_INHERITED,
     SECRETS,
     ProcessSettings,
@@ -31,8 +32,6 @@ _ENDPOINT_NAMES = re.compile(
     r"|images|videos|batches|moderations|uploads?|realtime|conversations|assistants|threads|vector_stores"
     r"|fine_tuning|containers|projects|tokenize|healthz|readyz|metrics|status"
 )
-# A route needs one of these, its own or inherited.
-_DESTINATIONS = frozenset({"upstream", "pool"})
 _MEMBER = "route that has an UPSTREAM and no POOL"
 _NO_UPSTREAM = (
     "GATEWAY_UPSTREAM is not set: run `gateway serve --upstream https://api.openai.com/v1`, or try `gateway demo`"
@@ -80,14 +79,14 @@ def build_config(
     defaults = own[DEFAULT_ROUTE]
     process = _validate(ProcessSettings, defaults)
     given = {name: _inherit(name, settings, defaults) for name, settings in own.items()}
-    if not _DESTINATIONS & defaults.keys():
+    if not DESTINATIONS & defaults.keys():
         # Without a default route its values are still checked: every named route might override them.
         _validate(RouteSettings, {**defaults, "upstream": Given("http://unused", "", "")})
         if len(given) == 1:
             raise SettingsError(_NO_UPSTREAM)
     for name, settings in given.items():
         _check_nothing_is_stranded(name, settings)
-    names = [name for name, settings in given.items() if _DESTINATIONS & settings.keys()]
+    names = [name for name, settings in given.items() if DESTINATIONS & settings.keys()]
     for name in names:
         if "upstream" not in given[name]:
             given[name] = given[name] | {"upstream": _first_members_upstream(given[name]["pool"], given)}
@@ -114,7 +113,7 @@ def _inherit(name: str, own: dict[str, Given], defaults: dict[str, Given]) -> di
     if _ENDPOINT_NAMES.fullmatch(name):
         raise SettingsError(f"{example}: `{name}` is an endpoint's name; call the route something else")
     withheld = NEVER_INHERITED
-    if _DESTINATIONS & own.keys():
+    if DESTINATIONS & own.keys():
         withheld |= BOUND_TO_UPSTREAM | {"upstream"}
     elif "upstream" not in defaults:
         raise SettingsError(f"{example} belongs to a route with no upstream: set {variable_name('upstream', name)}")

@@ -1,11 +1,9 @@
 """Every setting, once: its parser, default and meaning. Flags and `gateway check` derive from this."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
 
 from gateway.config import addresses, values
 from gateway.config.addresses import Address, BaseUrl
@@ -15,6 +13,8 @@ DEFAULT_ROUTE = "default"
 SECRETS = frozenset({"api_key", "headers", "client_keys"})
 NEVER_INHERITED = frozenset({"models", "model", "fallbacks", "pool"})
 BOUND_TO_UPSTREAM = frozenset({"api_key", "headers", "token_field"})
+# A route needs one of these, its own or inherited.
+DESTINATIONS = frozenset({"upstream", "pool"})
 
 DEFAULT_ATTEMPTS = 3
 DEFAULT_BACKOFF_SECONDS = 0.5
@@ -31,13 +31,6 @@ def _one_of(*keywords: str) -> PlainValidator:
     return PlainValidator(partial(values.keyword, among=keywords))
 
 
-@dataclass(frozen=True)
-class Shown:
-    """How `gateway check` prints a value."""
-
-    show: Callable[[Any], str]
-
-
 def _show_count(number: float) -> str:
     return "off" if number == OFF else str(number)
 
@@ -46,24 +39,27 @@ def _show_automatic(seconds: float | None) -> str:
     return "auto" if seconds is None else values.show_duration(seconds)
 
 
-Wait = Annotated[float, PlainValidator(values.duration), Shown(values.show_duration)]
-TimeLimit = Annotated[float, PlainValidator(values.time_limit), Shown(values.show_duration)]
-AutomaticTimeLimit = Annotated[float | None, PlainValidator(values.automatic_time_limit), Shown(_show_automatic)]
-SizeLimit = Annotated[float, PlainValidator(values.size_limit), Shown(values.show_size)]
-RepeatLimit = Annotated[float, PlainValidator(values.repeat_limit), Shown(values.show_size)]
-CountLimit = Annotated[float, PlainValidator(values.count_limit), Shown(_show_count)]
-RatioLimit = Annotated[float, PlainValidator(values.ratio_limit), Shown(_show_count)]
+# A serializer says how `gateway check` prints the value.
+Wait = Annotated[float, PlainValidator(values.duration), PlainSerializer(values.show_duration)]
+TimeLimit = Annotated[float, PlainValidator(values.time_limit), PlainSerializer(values.show_duration)]
+AutomaticTimeLimit = Annotated[
+    float | None, PlainValidator(values.automatic_time_limit), PlainSerializer(_show_automatic)
+]
+SizeLimit = Annotated[float, PlainValidator(values.size_limit), PlainSerializer(values.show_size)]
+RepeatLimit = Annotated[float, PlainValidator(values.repeat_limit), PlainSerializer(values.show_size)]
+CountLimit = Annotated[float, PlainValidator(values.count_limit), PlainSerializer(_show_count)]
+RatioLimit = Annotated[float, PlainValidator(values.ratio_limit), PlainSerializer(_show_count)]
 Attempts = Annotated[int, PlainValidator(values.attempts)]
 Switch = Annotated[bool, PlainValidator(values.boolean)]
 RouteNames = Annotated[tuple[str, ...], PlainValidator(values.route_names)]
 StatusesAndCodes = Annotated[tuple[str, ...], PlainValidator(values.statuses_and_codes)]
-Listener = Annotated[Address, PlainValidator(addresses.address)]
+Listener = Annotated[Address, PlainValidator(addresses.address), PlainSerializer(str)]
 
 
 class RouteSettings(BaseModel):
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True, defer_build=True)
 
-    upstream: Annotated[BaseUrl, PlainValidator(addresses.base_url)] = Field(
+    upstream: Annotated[BaseUrl, PlainValidator(addresses.base_url), PlainSerializer(str)] = Field(
         description=f"The base URL that the SDK would have been given, or one of {', '.join(addresses.PROVIDERS)}"
     )
     api_key: Annotated[str | None, PlainValidator(values.api_key)] = Field(
@@ -174,10 +170,7 @@ def variable_name(setting: str, route: str = DEFAULT_ROUTE) -> str:
 
 def show_setting(settings: BaseModel, name: str) -> str:
     """The effective value, with secrets masked."""
-    value = getattr(settings, name)
-    for note in type(settings).model_fields[name].metadata:
-        if isinstance(note, Shown):
-            return note.show(value)
+    value = settings.model_dump(include={name})[name]
     if value in (None, (), {}):
         return "unset"
     if name in SECRETS and value not in ("none", "client"):

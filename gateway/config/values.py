@@ -34,11 +34,14 @@ def _is_off(text: str) -> bool:
     return text.lower() in ("off", "false")
 
 
+def _figure(text: str) -> str:
+    """Wherever a number is expected, `off` is another way to write 0."""
+    return "0" if _is_off(text) else text.lower()
+
+
 def duration(text: str) -> float:
     """Seconds; zero is allowed."""
-    compact = "".join(text.lower().split())
-    if _is_off(compact):
-        return 0.0
+    compact = _figure("".join(text.split()))
     if re.fullmatch(_NUMBER, compact):
         compact += "s"
     parts = re.findall(_NUMBER + "([a-z]+)", compact)
@@ -57,9 +60,7 @@ def automatic_time_limit(text: str) -> float | None:
 
 
 def size_limit(text: str) -> float:
-    if _is_off(text):
-        return OFF
-    match = re.fullmatch(_NUMBER + r"\s*([a-z]*)", text.lower())
+    match = re.fullmatch(_NUMBER + r"\s*([a-z]*)", _figure(text))
     if match and match[2] in _BYTES:
         size = float(match[1].replace("_", "")) * _BYTES[match[2]]
         # Bytes have no fraction: 64.000 is somebody's way of writing 64000.
@@ -76,11 +77,9 @@ def repeat_limit(text: str) -> float:
 
 
 def count(text: str) -> int:
-    if _is_off(text):
-        return 0
-    if not re.fullmatch(r"\d[\d_]{0,17}(\.0)?", text):
+    if not (match := re.fullmatch(r"(\d[\d_]{0,17})(\.0)?", _figure(text))):
         raise ValueError("use a whole number, without separators")
-    return int(text.removesuffix(".0").replace("_", ""))
+    return int(match[1].replace("_", ""))
 
 
 def count_limit(text: str) -> float:
@@ -94,9 +93,7 @@ def attempts(text: str) -> int:
 
 
 def ratio_limit(text: str) -> float:
-    if _is_off(text):
-        return OFF
-    if not (match := re.fullmatch(_NUMBER + r"\s*(%?)", text)):
+    if not (match := re.fullmatch(_NUMBER + r"\s*(%?)", _figure(text))):
         raise ValueError("use a ratio such as 0.2 or 20%, or off")
     return float(match[1].replace("_", "")) / (100 if match[2] else 1) or OFF
 

@@ -145,10 +145,9 @@ class GeminiReader(ChoiceReader):
             if candidate.continuation_token:
                 self.position = self.position._replace(is_resumable=True)
             for part in (candidate.content and candidate.content.parts) or ():
+                part_kind = _read_part(part, index, pieces)
                 # Text that is followed by reasoning is still an answer.
-                found = (
-                    max(found, part_kind) if (part_kind := _read_part(part, index, pieces)) <= REASONING else part_kind
-                )
+                found = max(found, part_kind) if part_kind <= REASONING else part_kind
             if found:
                 kind = found
             elif candidate.grounding_metadata or candidate.url_context_metadata:
@@ -211,7 +210,7 @@ class Gemini(Generation):
     )
     token_fields = TokenFields(
         names=("maxOutputTokens", "max_output_tokens"),
-        within=("generationConfig", "generation_config"),
+        within=_CONFIGS,
         budget_objects=("thinkingConfig", "thinking_config"),
         budget_names=("thinkingBudget", "thinking_budget"),
         budget_minimums=(128, 512),

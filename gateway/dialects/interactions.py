@@ -12,6 +12,7 @@ from gateway.dialects.framing import BARE, encode_event
 from gateway.dialects.jsontext import JsonObject, as_dict, as_dicts, as_int, as_text, dumps, utf8
 from gateway.dialects.non_answers import UNFINISHED, broken_off
 from gateway.dialects.reader import MEDIA_BYTES, Reader
+from gateway.dialects.resumed import Resumed
 from gateway.dialects.token_fields import TokenFields
 from gateway.dialects.vendors import CAP_CODES
 from gateway.model.event import ACTIVITY, EMPTY, REASONING, STRUCTURE, TERMINAL, TEXT, Event, Kind, Piece
@@ -208,20 +209,11 @@ class Interactions(Generation):
 class _Agent(Interactions):
     """It takes neither a model nor a generation_config, and brings tools of its own."""
 
-    token_fields = None
+    token_fields: TokenFields | None = None
 
     def text_idle_seconds(self, body: JsonObject, *, announces_calls: bool) -> float | None:
         return None
 
 
-class _Resumed(_Agent):
-    """A stored interaction, read again by GET. Nothing tells whether it is an agent's."""
-
-    def streams(self, body: JsonObject) -> bool:
-        return True
-
-    def may_answer_empty(self, body: JsonObject) -> bool:
-        return True
-
-    def is_pinned(self, body: JsonObject) -> bool:
-        return True
+class _Resumed(Resumed, _Agent):
+    """Nothing tells whether a stored interaction is an agent's."""

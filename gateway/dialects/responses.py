@@ -12,6 +12,7 @@ from gateway.dialects.framing import BARE, encode_event
 from gateway.dialects.jsontext import JsonObject, as_dict, as_dicts, as_text, dumps
 from gateway.dialects.non_answers import UNFINISHED
 from gateway.dialects.reader import MEDIA_BYTES, Reader, counted_bytes
+from gateway.dialects.resumed import Resumed
 from gateway.dialects.token_fields import TokenFields
 from gateway.model.event import ACTIVITY, EMPTY, REASONING, STRUCTURE, TERMINAL, TEXT, Event, Kind, Piece
 from gateway.model.failure import Failure
@@ -279,7 +280,7 @@ class Responses(Generation):
         if not asks_for_stream(query):
             return None
         after = dict(parse_qsl(query)).get("starting_after", "")
-        return ResumedResponses(resumed[1], int(after) if re.fullmatch(r"[0-9]{1,15}", after) else -1)
+        return _Resumed(resumed[1], int(after) if re.fullmatch(r"[0-9]{1,15}", after) else -1)
 
     def text_idle_seconds(self, body: JsonObject, *, announces_calls: bool) -> float | None:
         return TEXT_IDLE_SECONDS if announces_calls else super().text_idle_seconds(body, announces_calls=False)
@@ -323,23 +324,7 @@ class Responses(Generation):
         return encode_event(dumps({"type": "keepalive", "sequence_number": position[1]}), "keepalive")
 
 
-class ResumedResponses(Responses):
-    """A background response, read again by GET."""
-
-    token_fields = None
-
+class _Resumed(Resumed, Responses):
     def __init__(self, response_id: str, starting_after: int) -> None:
         super().__init__()
         self._response_id, self._starting_after = response_id, starting_after
-
-    def streams(self, body: JsonObject) -> bool:
-        return True
-
-    def may_answer_empty(self, body: JsonObject) -> bool:
-        return True
-
-    def opens_at_once(self, body: JsonObject) -> bool:
-        return False
-
-    def is_pinned(self, body: JsonObject) -> bool:
-        return True

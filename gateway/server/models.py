@@ -54,11 +54,12 @@ async def merge_model_lists(call: Call, intake: Intake, delivery: Delivery) -> F
 
 async def _fetch(call: Call, route: Route, leg: Leg, delivery: Delivery) -> list[dict[str, Any]] | Failure:
     limits = replace(leg.limits, nonstream_max_attempts=1, hedge_after=OFF, rate_limit_wait=0.0, observe_only=False)
-    vendor, path, query = call.dialect.vendor, call.path, call.query
-    if own := providers.model_list_request(leg.lane.route):
-        vendor, path, query = own[0], own[1], f"{query}&{own[2]}".lstrip("&")
-    version = [(b"anthropic-version", b"2023-06-01")] if own and vendor == "anthropic" else []
-    headers = credentials.with_replaced(call.headers, version)
+    vendor, path, query, headers = call.dialect.vendor, call.path, call.query, call.headers
+    if own_way := providers.model_list_request(leg.lane.route):
+        vendor, path, page_size = own_way
+        query = f"{query}&{page_size}".lstrip("&")
+        if vendor == "anthropic":
+            headers = credentials.with_replaced(headers, [(b"anthropic-version", b"2023-06-01")])
     legs = (Leg(leg.lane, limits),)
     call = replace(call, route=route, legs=legs, dialect=Lookup(vendor), path=path, query=query, headers=headers)
     try:

@@ -8,6 +8,7 @@ from typing import Self
 from urllib.parse import quote
 
 from gateway.config.routes import Route
+from gateway.dialects.jsontext import utf8
 from gateway.model.failure import Failure, Headers
 
 _STARS = b"********"
@@ -79,9 +80,7 @@ class Mask:
         return data
 
     def _text(self, text: str) -> str:
-        for form in self._all:
-            text = text.replace(form.decode(), _STARS.decode())
-        return text
+        return self._bytes(utf8(text)).decode("utf-8", "surrogatepass")
 
 
 def _is_placeholder(secret: str) -> bool:

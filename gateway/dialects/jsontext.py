@@ -149,18 +149,27 @@ class _FieldName(str):
     __slots__ = ()
 
 
-def _split(text: bytes | msgspec.Raw) -> dict[str, msgspec.Raw]:
-    if len(text) <= _SMALL_BYTES:
-        return _decode_fields(text)
-    allowed = iter(range(_MAX_FIELDS))
+class _Splitter:
+    """Cuts an object into its fields, and gives up before it has built a name for each of millions."""
 
-    def count(_: type, name: str) -> _FieldName:
-        if next(allowed, None) is None:
+    def __init__(self) -> None:
+        self._names_left = 0
+        self._decode_counting = msgspec.json.Decoder(dict[_FieldName, msgspec.Raw], dec_hook=self._count).decode
+
+    def split(self, text: bytes | msgspec.Raw) -> dict[str, msgspec.Raw]:
+        if len(text) <= _SMALL_BYTES:
+            return _decode_fields(text)
+        self._names_left = _MAX_FIELDS
+        return {str(name): raw for name, raw in self._decode_counting(text).items()}
+
+    def _count(self, _: type, name: str) -> _FieldName:
+        self._names_left -= 1
+        if self._names_left < 0:
             raise ValueError(f"it has more than {_MAX_FIELDS} fields")
         return _FieldName(name)
 
-    fields = msgspec.json.decode(text, type=dict[_FieldName, msgspec.Raw], dec_hook=count)
-    return {str(name): raw for name, raw in fields.items()}
+
+_split = _Splitter().split
 
 
 class JsonObject:
@@ -242,7 +251,18 @@ class JsonObject:
         return JsonObject(self.fields.copy())
 
     def encode(self) -> bytes:
-        parts: list[Any] = []
+        return b"".join(self._tokens())
+
+    def encode_sharing(self, original: "JsonObject") -> tuple[bytes | memoryview, ...]:
+        """In parts, of which one is a view of *original*'s largest value, if this copy still has that."""
+        tokens, largest = self._tokens(), max(original.fields.values(), key=len, default=b"")
+        for at, token in enumerate(tokens):
+            if token is largest:
+                return b"".join(tokens[:at]), memoryview(token), b"".join(tokens[at + 1 :])
+        return (b"".join(tokens),)
+
+    def _tokens(self) -> list[Any]:
+        tokens: list[Any] = []
         for name, raw in self.fields.items():
-            parts += (b",", dumps(name), b":", raw)
-        return b"".join([b"{", *parts[1:], b"}"])
+            tokens += (b",", dumps(name), b":", raw)
+        return [b"{", *tokens[1:], b"}"]

@@ -25,7 +25,7 @@ class Deadlines:
         "streams",
     )
 
-    def __init__(self, limits: Limits, now: float, *, streams: bool, text_idle_seconds: float | None) -> None:
+    def __init__(self, limits: Limits, now: float, streams: bool, text_idle_seconds: float | None) -> None:
         self.limits = limits
         self._text_idle = limits.idle_timeout or text_idle_seconds or LONG_SILENCE_SECONDS
         self.streams = streams

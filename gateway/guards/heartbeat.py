@@ -12,7 +12,7 @@ _QUEUE_INTERVAL_SECONDS = 30.0
 class Heartbeat:
     """Beats at a fixed interval, or with none mirrors the upstream, so that the client's own timeout still works."""
 
-    def __init__(self, now: float, *, interval: float | None, client_timeout: float, needs_head: bool) -> None:
+    def __init__(self, now: float, interval: float | None, client_timeout: float, needs_head: bool) -> None:
         self._needs_head, self._is_head_held = needs_head, False
         self._interval = interval
         self._client_timeout = client_timeout

@@ -40,7 +40,7 @@ class Itinerary:
         if pool := leg.pool:
             self.members = by_affinity([each for each in self.later if each.pool == pool], self._call, self._nonce)
             leg, later = self.best_member(now), tuple(each for each in later if each.pool != pool)
-        self.leg, self.later = leg, () if leg.limits.observe_only else later
+        self.leg, self.later = leg, later
         return leg
 
     def count(self, leg: Leg, *, uses_attempt: bool = True) -> None:

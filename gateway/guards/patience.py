@@ -16,7 +16,7 @@ _DELAY_HEADERS = (b"retry-after", b"retry-after-ms", b"x-ms-retry-after-ms")
 
 
 def is_paced(limits: Limits) -> bool:
-    return limits.rate_limit_wait > 0 and not limits.observe_only
+    return limits.rate_limit_wait > 0
 
 
 def is_rate_limit(failure: Failure) -> bool:

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
 from gateway.config.routes import Route
-from gateway.config.values import show_duration, show_size
+from gateway.config.values import OFF, show_duration, show_size
 from gateway.model.codes import DO_NOT_RETRY, TIMEOUTS, own_failure
 from gateway.model.failure import Failure
 
@@ -22,6 +22,8 @@ _ATTEMPT_CLOCKS = (
 _CAPS = ("max_output_tokens", "max_response_bytes", "max_repeat_bytes")
 _RETRIES = ("max_attempts", "nonstream_max_attempts", "backoff", "backoff_max", "retry_on", "fallback_on")
 _WHOLE_CALL = ("total_timeout", "heartbeat_interval", "hold_until", "retry_empty", "rate_limit_wait", "observe_only")
+# An observer adds no request, wait or byte. Its other limits stay, so that it can tell when one would have fired.
+_LIFTED: dict[str, Any] = {"hedge_after": OFF, "rate_limit_wait": 0.0, "heartbeat_interval": None}
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,7 +65,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
             sources["progress_timeout"] = serving  # It follows a longer idle limit.
         sources |= {cap: serving if getattr(serving, cap) < getattr(taken, cap) else taken for cap in _CAPS}
         return cls(
-            **{name: getattr(route, name) for name, route in sources.items()},
+            **{name: getattr(route, name) for name, route in sources.items()} | (_LIFTED if taken.observe_only else {}),
             set_by={name: route.variable(name) for name, route in sources.items()},
         )
 

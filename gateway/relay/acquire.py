@@ -72,7 +72,7 @@ def _step_after(
         if others_get_through and (step := plan.forgive(failure, now, line_keeps_delay=is_closed)):
             return step
     # The next attempt may well take as long as this one.
-    must_start_by = delivery.client_gives_up_at() - (0 if attempt.sent_at is None else now - attempt.sent_at)
+    must_start_by = delivery.pulse.client_gives_up_at() - (0 if attempt.sent_at is None else now - attempt.sent_at)
     return plan.after(failure, now, chance=random.random(), must_start_by=must_start_by)
 
 
@@ -100,7 +100,7 @@ def _abridged(failure: Failure) -> Failure:
 
 async def _ask_once_more(empty: Attempt, call: Call, plan: Plan, delivery: Delivery) -> Attempt:
     now = delivery.resources.timers.loop.time()
-    is_in_time = now + (now - empty.started_at) < delivery.client_gives_up_at()
+    is_in_time = now + (now - empty.started_at) < delivery.pulse.client_gives_up_at()
     if not (is_in_time and (step := plan.after_empty(empty.leg, now))):
         return empty
     try:

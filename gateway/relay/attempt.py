@@ -1,13 +1,12 @@
 """One upstream request, under its own clocks.
 
-A task takes it as far as the response's head. From there on, every read is handled in the socket's callback.
+sending.py takes it as far as the response's head. From there on, every read is handled in the socket's callback.
 """
 
 import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from http import HTTPStatus
 from typing import Protocol
 
 import httpx
@@ -21,10 +20,11 @@ from gateway.guards.deadlines import Deadlines
 from gateway.guards.hold import Hold, is_padding
 from gateway.guards.limit_forms import SentLimit
 from gateway.guards.observer import ObservingDecoder
+from gateway.guards.reading import decoder_for
 from gateway.guards.verdict import as_configured, read_status_error, with_advice
 from gateway.model.call import Call, Leg
 from gateway.model.codes import INTERNAL_ERROR, Refusal
-from gateway.model.event import EMPTY, Event
+from gateway.model.event import EMPTY, Event, raw_of
 from gateway.model.failure import Failure, Headers
 from gateway.relay.phases import (
     CLOSED,
@@ -39,14 +39,14 @@ from gateway.relay.phases import (
     WAITING,
     Phase,
 )
-from gateway.relay.sending import Sender, explain
 from gateway.relay.timing import Timers
 from gateway.relay.turn import Turn
 from gateway.relay.watchdog import Watchdog
 from gateway.telemetry.record import AttemptRecord, Record
-from gateway.upstream import providers
-from gateway.upstream.contract import FlowingBody, UpstreamResponse
+from gateway.upstream.contract import DESCRIBE_THE_ENCODED_BODY, FlowingBody, UpstreamResponse
 from gateway.upstream.credentials import end_to_end
+from gateway.upstream.errors import explain
+from gateway.upstream.upload import Upload
 
 # Closing at the terminal event would cost the connection: the body's end usually comes a moment later.
 _LINGER_SECONDS = 0.25
@@ -56,14 +56,11 @@ _ERROR_BODY_SECONDS = 5.0
 _OPENING_SECONDS = 2.0
 # The loop can bring megabytes before the task that takes a READY attempt on has woken.
 _READY_BYTES = 64 * 1024
-_DESCRIBE_THE_BODY = frozenset({b"content-length", b"content-encoding"})
 _NO_DECODER = PlainDecoder()
 
 
 class Owner(Protocol):
     """Hears of an attempt until it is READY, COLLECTED or FAILED."""
-
-    async def wait_for_turn(self, attempt: "Attempt") -> None: ...
 
     def attempt_held_back(self, attempt: "Attempt") -> None: ...
 
@@ -78,10 +75,12 @@ class Attempt(msgspec.Struct, eq=False):
     buffer: Buffer
     entry: AttemptRecord
     started_at: float
-    _record: Record
-    _timers: Timers
+    record: Record
+    timers: Timers
+    owner: Owner | None
     phase: Phase = WAITING
-    owner: Owner | None = None
+    # Until the response's head has come.
+    task: asyncio.Task[None] | None = None
     # Called once the upstream has nothing more to do for it.
     give_back_slot: Callable[[], None] | None = None
     sent_limit: SentLimit | None = None
@@ -98,14 +97,13 @@ class Attempt(msgspec.Struct, eq=False):
     # Why it ended early, if it did.
     failure: Failure | None = None
 
-    _task: asyncio.Task[None] | None = None
     _watchdog: Watchdog | None = None
     _body: FlowingBody | None = None
     _mask: Callable[[bytes, bool], bytes] | None = None
     _sink: Callable[[list[Event]], None] | None = None
     _flowed: asyncio.Future[None] | None = None
     _head_at: float = 0.0
-    _is_blank: bool = True
+    _is_blank: bool = False
     _padding: bytes = b""
     _relays_large: bool = False
 
@@ -127,10 +125,6 @@ class Attempt(msgspec.Struct, eq=False):
     def has_only_opened(self) -> bool:
         return self.content_at is None and self.clocks.heard_at - self._head_at <= _OPENING_SECONDS
 
-    def start(self, call: Call, owner: Owner, sender: Sender) -> None:
-        self.owner = owner
-        self._task = self._timers.loop.create_task(self._send(call, owner, sender))
-
     def stop_holding(self) -> None:
         if self.phase is HOLDING:
             self._decide(READY)
@@ -140,7 +134,7 @@ class Attempt(msgspec.Struct, eq=False):
         self.resume()
         if self.phase is READY:
             self._move(FLOWING)
-            self._sink, self._flowed = sink, self._timers.loop.create_future()
+            self._sink, self._flowed = sink, self.timers.loop.create_future()
         self.buffer.resize(self.decoder.pending_bytes if self._body else 0)
         sink(self.hold.take())
         if self._flowed:
@@ -178,69 +172,41 @@ class Attempt(msgspec.Struct, eq=False):
         if owner:
             owner.attempt_decided(self)
 
-    async def _send(self, call: Call, owner: Owner, sender: Sender) -> None:
-        try:
-            await owner.wait_for_turn(self)
-            del owner  # As a scout, the attempt outlives it.
-            if self.phase is not WAITING:
-                return
-            watchdog = self._start_clocks(call)
-            response = await sender.send(call, self)
-            self._task = None
-            if isinstance(response, Failure):
-                self._interrupt(response)
-            else:
-                self._begin(call, response, watchdog)
-        except Refusal as refusal:
-            self._interrupt(refusal.failure)
-        except Exception as error:
-            self._break_down(error)
-
-    def _start_clocks(self, call: Call) -> Watchdog:
+    def depart(self, clocks: Deadlines, upload: Upload | None) -> None:
         self._move(SENT)
-        self.sent_at = self.entry.sent_at = now = self._timers.loop.time()
-        text_idle = None
-        if call.streams:
-            announces_calls = providers.announces_tool_calls(self.leg.lane.route)
-            text_idle = call.dialect.text_idle_seconds(call.body, announces_calls=announces_calls)
-        clocks = Deadlines(self.leg.limits, now, streams=call.streams, text_idle_seconds=text_idle)
-        upload = None if isinstance(call.content, bytes) else call.content
-        self._watchdog = watchdog = Watchdog(clocks, self._timers, self._record, self._interrupt, upload)
-        self._timers.set(watchdog, now + clocks.shortest())
-        return watchdog
+        self.sent_at = self.entry.sent_at = now = clocks.sent_at
+        self.turn.depart(now)
+        self._watchdog = Watchdog(clocks, self.timers, self.record, self.interrupt, upload)
+        self.timers.set(self._watchdog, now + clocks.shortest())
 
-    def _begin(self, call: Call, response: UpstreamResponse, watchdog: Watchdog) -> None:
-        lane, limits, dialect = self.leg.lane, self.leg.limits, call.dialect
+    def begin(self, call: Call, response: UpstreamResponse) -> None:
+        lane, limits, dialect, watchdog = self.leg.lane, self.leg.limits, call.dialect, self._watchdog
+        assert watchdog
         self._body = body = response.stream
-        self._head_at = self.entry.heard_at = now = self._timers.loop.time()
+        self._head_at = self.entry.heard_at = now = self.timers.loop.time()
         watchdog.clocks.heard(now, EMPTY, False)
         watchdog.upload = None
         self.buffer.resize(0)
-        self.status = self.entry.status = response.status_code
-        self.is_raw = self.status < 400 and (limits.observe_only or not dialect.is_guarded)
-        headers = end_to_end(response.header_lines, without=frozenset() if self.is_raw else _DESCRIBE_THE_BODY)
+        self.status = self.entry.status = status = response.status_code
+        self.is_raw = status < 400 and (limits.observe_only or not dialect.is_guarded)
+        headers = end_to_end(response.header_lines, without=frozenset() if self.is_raw else DESCRIBE_THE_ENCODED_BODY)
         self.headers = lane.mask.headers(headers) if lane.mask else headers
         self.entry.note_headers(self.headers)
-        if self.status >= 400:
+        self.decoder = decoder_for(call, limits, status, headers, self.record.note_would_trip)
+        if status >= 400:
             self._move(REFUSED)
-            self.decoder, self.hold.until = PlainDecoder(), "last_byte"
+            self.hold.until = "last_byte"
             watchdog.give_up_after(_ERROR_BODY_SECONDS)
         else:
             self._move(HOLDING)
             self._mask = lane.mask.body() if lane.mask else None
-            self.decoder = dialect.decoder(streams=call.streams, content_type=dict(headers).get(b"content-type", b""))
-            if self.status == HTTPStatus.ACCEPTED and not call.streams:
-                self.decoder = PlainDecoder()  # The work is under way, and its client is to fetch the answer later.
-            self._relays_large = dialect.relays_large
-            if call.streams and not self.leg.limits.observe_only:
-                self._padding = call.dialect.padding
+            self._is_blank, self._relays_large = not self.is_raw, dialect.relays_large
+            self._padding = dialect.padding if call.streams else b""
             if self.sent_limit:
                 lane.health.limit_forms.accepted(call.model, self.sent_limit)
             if not dialect.is_guarded:
                 watchdog.clocks.watch_download(now)
                 watchdog.look_at_clocks(now)
-            elif limits.observe_only:
-                self.decoder = ObservingDecoder(self.decoder, limits, self._record.note_would_trip)
         body.flow_to(self)
         if self.phase is HOLDING and self.owner:
             self.owner.attempt_held_back(self)
@@ -250,13 +216,15 @@ class Attempt(msgspec.Struct, eq=False):
         try:
             decoder, watchdog = self.decoder, self._watchdog
             assert watchdog
-            self.entry.heard_at = now = self._timers.loop.time()
+            self.entry.heard_at = now = self.timers.loop.time()
             if self._mask:
                 chunk = self._mask(chunk, is_last)
-            if self._is_blank and not self.is_raw and chunk.isspace():
+            if self._is_blank:
+                self._is_blank = chunk.isspace()
+            if self._is_blank:  # A decoder would keep it until it knows the framing, and it is a sign of life.
                 events, latest = [Event(self._padding or chunk, EMPTY)], EMPTY
             else:
-                events, latest, self._is_blank = decoder.feed(chunk), decoder.latest, False
+                events, latest = decoder.feed(chunk), decoder.latest
             watchdog.clocks.heard(now, latest, decoder.has_content)
             if is_last or decoder.failure:
                 self._upstream_ended(events, None)
@@ -270,16 +238,16 @@ class Attempt(msgspec.Struct, eq=False):
             else:
                 self._keep(events, now)
         except Exception as error:
-            self._break_down(error)
+            self.break_down(error)
 
     def body_broke(self, error: httpx.RequestError) -> None:
-        self._interrupt(explain(error, self.leg))
+        self.interrupt(explain(error, self.leg))
 
-    def _interrupt(self, failure: Failure) -> None:
+    def interrupt(self, failure: Failure) -> None:
         try:
             self._upstream_ended([], failure)
         except Exception as bug:
-            self._break_down(bug)
+            self.break_down(bug)
 
     def _keep(self, events: list[Event], now: float) -> None:
         self._add_to_hold(events, now)
@@ -308,12 +276,12 @@ class Attempt(msgspec.Struct, eq=False):
             self.buffer.hold_response(decoder.pending_bytes + (0 if self.phase is READY else self.hold.size))
         except Refusal as refusal:
             if isinstance(decoder, ObservingDecoder):
-                self._record.note_would_trip(refusal.failure.code)
+                self.record.note_would_trip(refusal.failure.code)
                 decoder.stop_reading()
             elif self.phase is HOLDING and self._relays_large:
                 self.decoder, self.is_raw = PlainDecoder(), True
                 self.hold.add(self.decoder.feed(decoder.surrender()))
-                self.clocks.watch_download(self._timers.loop.time())
+                self.clocks.watch_download(self.timers.loop.time())
                 self._decide(READY)
             elif self.phase is HOLDING and decoder.has_content and not self.is_whole:
                 self._decide(READY)
@@ -329,50 +297,48 @@ class Attempt(msgspec.Struct, eq=False):
         if self._body and not decoder.failure:
             events += decoder.finish(cleanly=interruption is None)
         if self._sink is None:
-            self._add_to_hold(events, self._timers.loop.time())
-        if failure := self._failure_of(interruption):
-            lane = self.leg.lane
-            failure = as_configured(failure, lane.route, self.leg.limits)
-            self.failure = lane.mask.failure(failure) if lane.mask else failure
+            self._add_to_hold(events, self.timers.loop.time())
+        if self.phase is REFUSED or decoder.failure or not decoder.complete:
+            self.failure = self._judge(interruption)
         self._let_go_of_upstream()
         if self._sink:
             self._sink(events)
             self.close()
         # Content that came with a failure right behind it is the client's, as it would have been a moment sooner.
-        elif failure is None or self.phase is READY or (self.hold.events and self.hold.is_over(decoder)):
+        elif self.failure is None or self.phase is READY or (self.hold.events and self.hold.is_over(decoder)):
             self.buffer.resize(self.hold.size)
             self._decide(COLLECTED)
         else:
             self.hold.take()
             self._decide(FAILED)
 
-    def _failure_of(self, interruption: Failure | None) -> Failure | None:
+    def _judge(self, interruption: Failure | None) -> Failure:
+        error = self.decoder.failure
         if self.phase is REFUSED:
             # The status line has said what went wrong, even if the body then breaks off.
-            error = read_status_error(self.status, b"".join([event.raw for event in self.hold.events]))
+            error = read_status_error(self.status, b"".join(map(raw_of, self.hold.events)))
             error = replace(error, body=None) if interruption else error
-        elif self.decoder.failure is None:
-            return None if self.decoder.complete else interruption or UNFINISHED
-        else:
-            error = self.decoder.failure
-        return with_advice(error, self.headers, unix_time=time.time())
+        failure = with_advice(error, self.headers, unix_time=time.time()) if error else interruption or UNFINISHED
+        lane = self.leg.lane
+        failure = as_configured(failure, lane.route, self.leg.limits)
+        return lane.mask.failure(failure) if lane.mask else failure
 
     def _let_go_of_upstream(self) -> None:
         if self._watchdog:
             self._watchdog.stop()
-        if self._task:
-            self._task.cancel()
+        if self.task:
+            self.task.cancel()
         if self._body:
             self._body.close()
-        self.ended_at = self._timers.loop.time()
+        self.ended_at = self.timers.loop.time()
         self.turn.end(self.ended_at, self.failure, has_content=self.content_at is not None)
         if self.give_back_slot:
             self.give_back_slot()
-        self._task = self._body = self.give_back_slot = None
+        self.task = self._body = self.give_back_slot = None
         self.write_entry()
 
     def write_entry(self) -> None:
-        entry, decoder, now = self.entry, self.decoder, self._timers.loop.time()
+        entry, decoder, now = self.entry, self.decoder, self.timers.loop.time()
         entry.end(now, self.failure, complete=decoder.complete)
         entry.finish_reason, entry.tokens = decoder.finish_reason, decoder.tokens()
         if self._watchdog and self._watchdog.clocks.streams:
@@ -381,8 +347,8 @@ class Attempt(msgspec.Struct, eq=False):
             before_content, in_text, elsewhere = self.clocks.silences
             entry.silences, entry.longest_stall = (before_content, in_text, elsewhere), self.clocks.longest_stall
 
-    def _break_down(self, bug: Exception) -> None:
-        self._record.note_bug(bug)
+    def break_down(self, bug: Exception) -> None:
+        self.record.note_bug(bug)
         self.decoder, self.failure = _NO_DECODER, INTERNAL_ERROR
         if self.owner and self.phase <= HOLDING:
             self._let_go_of_upstream()

@@ -15,6 +15,7 @@ from gateway.relay.delivery import Delivery
 from gateway.relay.lesson import Lesson, lateness_of
 from gateway.relay.phases import FAILED, HOLDING
 from gateway.relay.scout import Scout
+from gateway.relay.sending import start_attempt
 from gateway.relay.timing import RESOLUTION_SECONDS
 from gateway.relay.turn import Turn
 from gateway.relay.waiting import new_turn, take_slot
@@ -32,8 +33,7 @@ class Race:
         self._timers = delivery.resources.timers
         self._loop = self._timers.loop
         limits = step.leg.limits
-        is_left_alone = limits.observe_only or (limits.hedge_after is None and not call.dialect.is_guarded)
-        self._hedge_after = OFF if is_left_alone else limits.hedge_after
+        self._hedge_after = OFF if limits.hedge_after is None and not call.dialect.is_guarded else limits.hedge_after
         self._no_hedge_before = 0.0
         self._is_probe = step.is_probe
         self._running: list[Attempt] = []
@@ -62,31 +62,26 @@ class Race:
                 self._leader.close()
 
     def _start(self, step: Step, form: LimitForm | None = None, turn: Turn | None = None) -> Attempt:
-        turn = turn or new_turn(self._call, step)
-        turn.begin()
-        attempt, sender = self._delivery.new_attempt(self._call, step.leg, step.role, turn, form)
+        call, leg = self._call, step.leg
+        queue = self._wait_for_slot if leg.lane.slots and not leg.limits.observe_only else None
+        attempt = start_attempt(call, step, turn or new_turn(call, step), form, self, queue, self._delivery)
         self._running.append(attempt)
-        attempt.start(self._call, self, sender)
         return attempt
 
-    async def wait_for_turn(self, attempt: Attempt) -> None:
-        lane = attempt.leg.lane
-        was_open = lane.breaker.is_open
-        if lane.slots and not attempt.leg.limits.observe_only:
-            await take_slot(attempt, lane.slots, self._plan, self._delivery)
-            # A probe keeps its turn: its breaker was open already.
-            if not was_open and self._plan.passes_over(attempt.leg):
-                attempt.close()
-                attempt.failure = _PASSED_OVER
-                self._drop(attempt)
-                return
-        attempt.turn.depart(self._loop.time())
+    async def _wait_for_slot(self, attempt: Attempt) -> None:
+        was_open = attempt.leg.lane.breaker.is_open
+        await take_slot(attempt, self._plan, self._delivery)
+        # A probe keeps its turn: its breaker was open already.
+        if not was_open and self._plan.passes_over(attempt.leg):
+            attempt.close()
+            attempt.failure = _PASSED_OVER
+            self._drop(attempt)
 
     def attempt_held_back(self, attempt: Attempt) -> None:
         if self._outcome.done():
             return
         if self._is_mirrored(attempt):
-            self._delivery.held_back(attempt)
+            self._delivery.pulse.held_back(attempt)
         if attempt.content_at is not None and len(self._running) > 1:
             # Otherwise both would write a whole answer. Keep-alives do not show that a stall is over.
             progress_at = attempt.clocks.progress_at

@@ -29,9 +29,6 @@ class Scout:
         resources.scouts.add(self)
         resources.timers.set(self, OFF if self._is_patient else lesson.sent_at + lateness.delay())
 
-    async def wait_for_turn(self, attempt: Attempt) -> None:
-        """It has had its turn."""
-
     def attempt_held_back(self, attempt: Attempt) -> None:
         pass
 

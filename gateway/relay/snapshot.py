@@ -29,7 +29,8 @@ class Snapshot:
 
     def _legs_from(self, taken: Route) -> tuple[Leg, ...]:
         legs: dict[str, Leg] = {}
-        for route in (taken, *(self.lanes[name].route for name in taken.fallbacks)):
+        fallbacks = () if taken.observe_only else taken.fallbacks
+        for route in (taken, *(self.lanes[name].route for name in fallbacks)):
             limits = Limits.on(route, taken=taken)
             for name in route.pool or (route.name,):
                 legs.setdefault(name, Leg(self.lanes[name], limits, route.name if route.pool else None))

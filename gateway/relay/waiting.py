@@ -40,7 +40,7 @@ async def _wait_in(line: Line, turn: Turn, step: Step, plan: Plan, delivery: Del
     terms = Terms(
         arrived_at=delivery.began_at,
         not_before=since + step.delay_seconds if step.is_forgiven else since,
-        deadline=min(plan.rate_limit_deadline(since), delivery.status_due_at()),
+        deadline=min(plan.rate_limit_deadline(since), delivery.pulse.status_due_at()),
         longest_closure=step.leg.limits.backoff_max,
         is_forgiven=step.is_forgiven,
     )
@@ -53,16 +53,20 @@ async def _wait_in(line: Line, turn: Turn, step: Step, plan: Plan, delivery: Del
         record.paced_seconds += clock() - since
 
 
-async def take_slot(attempt: Attempt, slots: asyncio.Semaphore, plan: Plan, delivery: Delivery) -> None:
+async def take_slot(attempt: Attempt, plan: Plan, delivery: Delivery) -> None:
     """No slot is held in a line, where it would be lost to other clients' keys."""
-    clock, turn = delivery.resources.timers.loop.time, attempt.turn
+    clock, turn, slots = delivery.resources.timers.loop.time, attempt.turn, attempt.leg.lane.slots
+    assert slots
     may_wait = True
     while True:
         since, must_queue = clock(), slots.locked()
         if must_queue:
             turn.give_back(since)
-        with delivery.in_queue(must_queue):
-            await slots.acquire()
+        try:
+            with delivery.pulse.in_queue(must_queue):
+                await slots.acquire()
+        finally:
+            delivery.record.queued_seconds += clock() - since
         plan.began_at += clock() - since
         line = turn.find_line(clock()) if must_queue and may_wait else None
         if line is None or line.lets_through(turn):

@@ -20,7 +20,7 @@ _UNBUFFERED = b"x-accel-buffering"
 
 
 class Writer(msgspec.Struct, eq=False):
-    _client: Client
+    client: Client
     _record: Record
     _dialect: Dialect
     has_started: bool = False
@@ -42,7 +42,7 @@ class Writer(msgspec.Struct, eq=False):
             own += [] if sent.lowered_to is None else [(b"x-gateway-max-output-tokens", b"%d" % sent.lowered_to)]
         if length is None:
             headers = with_replaced(headers, [(_UNBUFFERED, b"no")])
-        self._client.start(status, [*headers, *own], length)
+        self.client.start(status, [*headers, *own], length)
         self.has_started, self._record.status = True, status
 
     def start_with(self, attempt: Attempt | None, length: int | None = None) -> None:
@@ -61,9 +61,9 @@ class Writer(msgspec.Struct, eq=False):
     def write(self, events: list[Event]) -> None:
         last = events[-1]
         if len(events) == 1:
-            self._client.write(last.raw)
+            self.client.write(last.raw)
         else:
-            self._client.write(b"".join(map(raw_of, events)))
+            self.client.write(b"".join(map(raw_of, events)))
         self._position = last.position
         # Whatever follows a terminal event is mere padding, so only then is there any need to search.
         if last.kind is TERMINAL or (not last.kind and TERMINAL in [event.kind for event in events]):
@@ -78,7 +78,7 @@ class Writer(msgspec.Struct, eq=False):
             data = self._dialect.heartbeat(self._position) if self.streams else b"\n"
         if not self.has_started:
             self.start_with(source)
-        self._client.write(data)
+        self.client.write(data)
 
     def fail(self, failure: Failure) -> None:
         if not failure.from_upstream:
@@ -87,12 +87,12 @@ class Writer(msgspec.Struct, eq=False):
         if not self.has_started:
             self._fail_with_status(failure)
         elif self.streams and not self._dialect.breaks_off_after_error:
-            self._client.finish(self._dialect.error_ending(failure, self._position))
+            self.client.finish(self._dialect.error_ending(failure, self._position))
         else:
             if self.streams:
-                self._client.write(self._dialect.error_ending(failure, self._position))
+                self.client.write(self._dialect.error_ending(failure, self._position))
             # A body that breaks off is the one failure that every client notices.
-            self._client.abort()
+            self.client.abort()
 
     def _fail_with_status(self, failure: Failure) -> None:
         body, headers = failure.body, failure.headers
@@ -102,7 +102,7 @@ class Writer(msgspec.Struct, eq=False):
         if body is None:
             body = dumps(self._dialect.error_document(failure))
         self.start(self._dialect.error_status(failure), headers, len(body))
-        self._client.finish(body)
+        self.client.finish(body)
 
     def _serving_route(self) -> str | None:
         return self.attempt.leg.lane.name if self.attempt else self.route

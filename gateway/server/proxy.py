@@ -49,10 +49,7 @@ class Proxy:
         }
         # Lanes share what they learn, also with those that never hedge by it.
         hedging = {
-            leg.lane.name
-            for route_legs in legs.values()
-            for leg in route_legs
-            if leg.limits.hedge_after is None and not leg.limits.observe_only
+            leg.lane.name for route_legs in legs.values() for leg in route_legs if leg.limits.hedge_after is None
         }
         return {
             name: RouteState(

@@ -3,12 +3,11 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Iterator
 from typing import Protocol, cast
 
-from gateway.upstream.read_quota import ReadQuota
+from gateway.upstream.read_quota import READS_PER_POLL, ReadQuota
 from gateway.upstream.response_parser import ResponseParser
-from gateway.upstream.tls import TlsSession
+from gateway.upstream.tls import RECORD_BYTES, TlsSession
 
 READ_BYTES = 64 * 1024
 
@@ -42,11 +41,14 @@ class Connection(asyncio.Protocol):
         self.parser = ResponseParser()
 
     def data_received(self, data: bytes) -> None:
-        self._quota.note_read(self)
+        quota = self._quota
+        quota.reads += 1
+        if quota.reads >= READS_PER_POLL:
+            quota.note_busy(self)
         if tls := self._tls:
             data = tls.decrypt(data)
         if not data:
-            self.write(b"")  # TLS may have an answer of its own to give.
+            self.write()  # TLS may have an answer of its own to give.
         elif self.reader:
             self.reader.feed(data)
         else:
@@ -86,12 +88,17 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         self.reader = None
-        self._close_spare()
+        self.close_spare()
         self.transport.abort()  # A graceful close waits for a peer that may never read.
 
-    def write(self, data: bytes | memoryview) -> None:
-        if not self.transport.is_closing():
+    def write(self, *parts: bytes | memoryview) -> None:
+        if self.transport.is_closing():
+            return
+        if sum(map(len, parts)) <= RECORD_BYTES:
+            data = b"".join(parts)
             self.transport.write(self._tls.encrypt(data) if self._tls else data)
+        else:
+            self.transport.writelines(self._tls.encrypt_in_records(parts) if self._tls else parts)
 
     def pause_writing(self) -> None:
         self._drained = asyncio.get_running_loop().create_future()
@@ -108,19 +115,14 @@ class Connection(asyncio.Protocol):
         if self._drained:
             await self._drained
 
-    @contextlib.contextmanager
-    def surviving_failed_writes(self) -> Iterator[None]:
+    def keep_spare(self) -> None:
         """A server that refuses a large body answers and resets. The event loop closes a socket at the first write
         that fails, with that answer unread, so a second descriptor is kept to read it from."""
         if not self.transport.is_closing():
             with contextlib.suppress(OSError):
                 self._spare = self.transport.get_extra_info("socket").dup()
-        try:
-            yield
-        finally:
-            self._close_spare()
 
-    def _close_spare(self) -> None:
+    def close_spare(self) -> None:
         if self._spare:
             self._spare.close()
             self._spare = None

@@ -8,6 +8,10 @@ import httpx
 
 from gateway.model.failure import Headers
 
+DESCRIBE_THE_ENCODED_BODY = frozenset({b"content-encoding", b"content-length"})
+# A body that is known whole. In parts, so that changing one field of a large one takes no copy of the rest.
+Parts = tuple[bytes | memoryview, ...]
+
 
 class UpstreamRequest(httpx.Request):
     """It goes out exactly as given. httpx's own views of it, which normalise, are made only if they are asked for."""
@@ -18,7 +22,7 @@ class UpstreamRequest(httpx.Request):
         origin: str,
         target: bytes,
         header_lines: Headers,
-        body: bytes | httpx.AsyncByteStream,
+        body: Parts | httpx.AsyncByteStream,
         *,
         connect_seconds: float,
         decodes: bool,
@@ -27,7 +31,7 @@ class UpstreamRequest(httpx.Request):
         self.origin = origin
         # The path and the query.
         self.target = target
-        # Names are in lower case. The transport adds the host, and the length of a body of bytes.
+        # Names are in lower case. The transport adds the host, and the length of a body in parts.
         self.header_lines = header_lines
         self.body = body
         self.connect_seconds = connect_seconds
@@ -45,7 +49,7 @@ class UpstreamRequest(httpx.Request):
 
     @functools.cached_property
     def stream(self) -> httpx.AsyncByteStream:  # type: ignore[override]
-        return httpx.ByteStream(self.body) if isinstance(self.body, bytes) else self.body
+        return httpx.ByteStream(b"".join(self.body)) if isinstance(self.body, tuple) else self.body
 
 
 class Receiver(Protocol):

@@ -11,19 +11,14 @@ from gateway.guards.token_ceiling import apply_ceiling
 from gateway.model.call import Call
 from gateway.model.codes import Refusal
 from gateway.model.failure import Headers
+from gateway.model.limits import Limits
 from gateway.upstream import credentials, providers
-from gateway.upstream.contract import UpstreamRequest
+from gateway.upstream.contract import Parts, UpstreamRequest
+from gateway.upstream.upload import Upload
 
 
 def build_request(
-    call: Call,
-    route: Route,
-    *,
-    ceiling: float,
-    form: LimitForm | None,
-    connect_seconds: float,
-    extra_headers: Headers,
-    observes: bool,
+    call: Call, route: Route, limits: Limits, *, form: LimitForm | None, extra_headers: Headers
 ) -> tuple[UpstreamRequest, SentLimit | None]:
     """Always built from the client's original, so that nothing of one route reaches another. May raise Refusal."""
     dialect, base, path = call.dialect, route.upstream, call.path
@@ -37,28 +32,44 @@ def build_request(
     query = credentials.upstream_query(call.query, route, forward=forward)
     headers = credentials.with_replaced(call.headers, extra_headers)
     headers = credentials.upstream_headers(headers, route, forward=forward, vendor=dialect.vendor, path=path)
-    body, sent = call.content, None
+    body: Parts | Upload
     if isinstance(call.content, bytes):
-        edited, sent = _edited_body(call, route, ceiling=ceiling, form=form, observes=observes)
-        if edited is not None:
-            body = edited.encode()
-    elif call.content.length:
-        headers = [*headers, (b"content-length", call.content.length)]
+        edited, sent = _edited_body(call, route, limits, form)
+        if edited is None:
+            body = (call.content,)
+        else:
+            body = (edited.encode(),) if call.is_link else edited.encode_sharing(call.body)
+    else:
+        body, sent = call.content, None
+        headers = [*headers, (b"content-length", body.length)] if body.length else headers
     target = (f"{path}?{query}" if query else path).encode()
     request = UpstreamRequest(
-        call.method, base.origin, target, headers, body, connect_seconds=connect_seconds, decodes=dialect.is_guarded
+        call.method,
+        base.origin,
+        target,
+        headers,
+        body,
+        connect_seconds=limits.connect_timeout,
+        decodes=dialect.is_guarded,
     )
     return request, sent
 
 
+def copied_bytes(request: UpstreamRequest, call: Call) -> int:
+    """How much of its body *request* does not share with the client's."""
+    if not isinstance(request.body, tuple) or request.body[0] is call.content:
+        return 0
+    return sum(len(part) for part in request.body if isinstance(part, bytes))
+
+
 def _edited_body(
-    call: Call, route: Route, *, ceiling: float, form: LimitForm | None, observes: bool
+    call: Call, route: Route, limits: Limits, form: LimitForm | None
 ) -> tuple[JsonObject | None, SentLimit | None]:
     """No body where no rule applies, and the client's own bytes go.
 
     Otherwise it is always written anew, so that no duplicate key can outvote a rule.
     """
-    fields = call.dialect.token_fields
+    fields, ceiling = call.dialect.token_fields, limits.max_output_tokens
     if fields is None:
         return (_with_one_model(call.body, None) if call.body.fields and call.route.models else None), None
     body = None
@@ -68,7 +79,7 @@ def _edited_body(
     if ceiling == OFF and not (fields.selectable and route.token_field != "auto"):
         return body, None
     limited, habits = (body or call.body).copy(), providers.limit_habits(route)
-    if observes:
+    if limits.observe_only:
         with contextlib.suppress(Refusal):
             sent = apply_ceiling(limited, fields, ceiling, route, form=None, habits=habits)
             return body, SentLimit(lowered_to=sent.lowered_to)

@@ -38,7 +38,7 @@ def follow(request: UpstreamRequest, status: int, headers: Headers, *, hops: int
     kept = (pair for pair in query.split("&") if parameter(pair)[0] not in restated)
     query = "&".join(filter(None, (url.query, *kept)))
     target = ((url.path or "/") + (f"?{query}" if query else "")).encode("latin-1")
-    method, body = ("GET", b"") if status == _SEE_OTHER else (request.method, request.body)
+    method, body = ("GET", ()) if status == _SEE_OTHER else (request.method, request.body)
     return UpstreamRequest(
         method,
         origin,

@@ -9,12 +9,11 @@ import httpx
 from gateway.model.codes import Refusal
 from gateway.model.failure import Headers
 from gateway.upstream.connection import READ_BYTES, Connection
-from gateway.upstream.contract import FlowingBody, Receiver
+from gateway.upstream.contract import FlowingBody, Parts, Receiver
 from gateway.upstream.pool import Pool
 
 # A body up to this size goes out in one write with its head, and a larger one in pieces as the upstream takes them.
-_ONE_WRITE_BYTES = 64 * 1024
-_PIECE_BYTES = 256 * 1024
+_PIECE_BYTES = 512 * 1024
 
 
 class RoundTrip(FlowingBody):
@@ -38,29 +37,39 @@ class RoundTrip(FlowingBody):
         self.breakage = ""
         connection.reader = self
 
-    def send(self, head: bytes, body: bytes | AsyncIterable[bytes], *, chunked: bool) -> None:
-        assert self._connection
-        if isinstance(body, bytes) and len(body) <= _ONE_WRITE_BYTES:
-            self._connection.write(head + body)
-            return
-        self._is_sent = False
-        pieces = _in_pieces(body) if isinstance(body, bytes) else _in_chunks(body) if chunked else body
-        # In a task of its own, as the upstream may answer before it has read it all.
-        self._upload = self._loop.create_task(self._write_all(self._connection, head, pieces))
-
-    async def _write_all(self, connection: Connection, head: bytes, pieces: AsyncIterable[bytes | memoryview]) -> None:
-        # If the client breaks off, the request's own task hears of it too.
-        with connection.surviving_failed_writes(), contextlib.suppress(OSError, Refusal):
+    def send(self, head: bytes, body: Parts | AsyncIterable[bytes], *, chunked: bool) -> None:
+        connection = self._connection
+        assert connection
+        if isinstance(body, tuple) and sum(map(len, body)) <= _PIECE_BYTES:
+            connection.write(head, *body)
+            if not connection.transport.get_write_buffer_size():
+                return
+            body = ()
+        else:
             connection.write(head)
+        connection.keep_spare()
+        self._is_sent = False
+        pieces = _in_pieces(body) if isinstance(body, tuple) else _in_chunks(body) if chunked else body
+        # In a task of its own, as the upstream may answer before it has read it all.
+        self._upload = self._loop.create_task(self._write_all(connection, pieces))
+
+    async def _write_all(self, connection: Connection, pieces: AsyncIterable[bytes | memoryview]) -> None:
+        # If the client breaks off, the request's own task hears of it too.
+        with contextlib.suppress(OSError, Refusal):
             async for piece in pieces:
                 await connection.drain()
                 connection.write(piece)
             self._is_sent = True
             await connection.drain()
+        connection.close_spare()
 
     def feed(self, data: bytes) -> None:
         parser = self._parser
-        self._unread += parser.feed(data)
+        body = parser.feed(data)
+        if self._receiver and body and not (self._unread or self._is_paused or parser.is_whole or parser.flaw):
+            self._receiver.body_received(body, False)
+            return
+        self._unread += body
         if not (self._receiver or self.head.done()) and parser.status:
             self.head.set_result((parser.status, parser.headers))
         if parser.is_whole:
@@ -132,15 +141,17 @@ class RoundTrip(FlowingBody):
         else:
             connection.close()
         if self._upload:
+            connection.close_spare()
             self._upload.cancel()
             self._upload = None  # Its traceback refers to the body, and back to this object.
         if not self.head.done():
             self.head.set_result(None)
 
 
-async def _in_pieces(body: bytes) -> AsyncIterator[memoryview]:
-    for start in range(0, len(body), _PIECE_BYTES):
-        yield memoryview(body)[start : start + _PIECE_BYTES]
+async def _in_pieces(body: Parts) -> AsyncIterator[memoryview]:
+    for part in body:
+        for start in range(0, len(part), _PIECE_BYTES):
+            yield memoryview(part)[start : start + _PIECE_BYTES]
 
 
 async def _in_chunks(body: AsyncIterable[bytes]) -> AsyncIterator[bytes]:

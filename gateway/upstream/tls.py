@@ -6,9 +6,10 @@ the largest read and write for as long as a connection lives.
 
 import contextlib
 import ssl
+from collections.abc import Iterable
 
 # The most that one record holds. OpenSSL's buffers never shrink, so they are given no more than this at a time.
-_RECORD_BYTES = 16 * 1024
+RECORD_BYTES = 16 * 1024
 
 
 class TlsSession:
@@ -34,23 +35,24 @@ class TlsSession:
         return True
 
     def encrypt(self, plain: bytes | memoryview) -> bytes:
-        """Includes whatever the session itself has to say."""
-        if len(plain) > _RECORD_BYTES:
-            return b"".join(map(self.encrypt, _in_records(plain)))
+        """For about one record at most. Includes whatever the session itself has to say."""
         if plain:
             self._ssl.write(plain)
         return self._outer.encrypt(self._outgoing.read()) if self._outer else self._outgoing.read()
+
+    def encrypt_in_records(self, parts: Iterable[bytes | memoryview]) -> list[bytes]:
+        return [self.encrypt(record) for part in parts for record in _in_records(part)]
 
     def decrypt(self, received: bytes) -> bytes:
         """All that came before the ending, if there is one."""
         if outer := self._outer:
             received = outer.decrypt(received)
         incoming, records = self._incoming, []
-        for part in (received,) if len(received) <= _RECORD_BYTES else _in_records(received):
+        for part in (received,) if len(received) <= RECORD_BYTES else _in_records(received):
             incoming.write(part)
             try:
                 while incoming.pending and not self.ending:
-                    records.append(record := self._ssl.read(_RECORD_BYTES))
+                    records.append(record := self._ssl.read(RECORD_BYTES))
                     if not record:
                         self.ending = EOFError
             except ssl.SSLWantReadError:
@@ -69,4 +71,4 @@ class TlsSession:
 
 def _in_records(data: bytes | memoryview) -> list[memoryview]:
     view = memoryview(data)
-    return [view[start : start + _RECORD_BYTES] for start in range(0, len(view), _RECORD_BYTES)]
+    return [view[start : start + RECORD_BYTES] for start in range(0, len(view), RECORD_BYTES)]

@@ -10,7 +10,13 @@ from gateway.config.routes import RouteTable
 from gateway.upstream import network
 from gateway.upstream.compression import is_compressed
 from gateway.upstream.connection import Connection
-from gateway.upstream.contract import OutOfDescriptors, Transport, UpstreamRequest, UpstreamResponse
+from gateway.upstream.contract import (
+    DESCRIBE_THE_ENCODED_BODY,
+    OutOfDescriptors,
+    Transport,
+    UpstreamRequest,
+    UpstreamResponse,
+)
 from gateway.upstream.dial import Dialler, proxy_authorization
 from gateway.upstream.inflated_body import InflatedBody
 from gateway.upstream.pool import Pool
@@ -18,7 +24,6 @@ from gateway.upstream.read_quota import ReadQuota
 from gateway.upstream.round_trip import RoundTrip
 
 _BODILESS_METHODS = ("GET", "HEAD", "OPTIONS")
-_DESCRIBE_THE_ENCODED_BODY = (b"content-encoding", b"content-length")
 # A socket closes in a later turn of the event loop, and another request may get its descriptor first.
 _PAUSES_FOR_DESCRIPTORS = (0.01, 0.02, 0.04)
 
@@ -55,8 +60,6 @@ class PooledTransport(Transport):
         round_trip = RoundTrip(connection, origin.pool, expects_body=request.method != "HEAD")
         try:
             _send(request, origin, round_trip)
-            decodes = request.decodes
-            del request  # A rewritten body is a second copy, and an answer may take minutes.
             head = await round_trip.head
         except BaseException:
             round_trip.close()
@@ -64,8 +67,10 @@ class PooledTransport(Transport):
         if head is None:
             raise httpx.ReadError(round_trip.breakage)
         status, headers = head
-        if (decodes or status >= 400) and is_compressed(encoding := dict(headers).get(b"content-encoding", b"")):
-            headers = [header for header in headers if header[0] not in _DESCRIBE_THE_ENCODED_BODY]
+        if (request.decodes or status >= 400) and is_compressed(
+            encoding := dict(headers).get(b"content-encoding", b"")
+        ):
+            headers = [header for header in headers if header[0] not in DESCRIBE_THE_ENCODED_BODY]
             return UpstreamResponse(status, headers, InflatedBody(round_trip, encoding))
         return UpstreamResponse(status, headers, round_trip)
 
@@ -90,9 +95,9 @@ def _send(request: UpstreamRequest, origin: _Origin, round_trip: RoundTrip) -> N
     """Names and values come from the client's parsed request and from checked settings, so none has a line break."""
     body, lines = request.body, b"\r\n".join([b"", *map(b": ".join, request.header_lines), b""])
     framing, is_chunked = b"", False
-    if isinstance(body, bytes):
-        if body or request.method not in _BODILESS_METHODS:
-            framing = b"content-length: %d\r\n" % len(body)
+    if isinstance(body, tuple):
+        if (size := sum(map(len, body))) or request.method not in _BODILESS_METHODS:
+            framing = b"content-length: %d\r\n" % size
     elif is_chunked := b"\r\ncontent-length: " not in lines:
         framing = b"transfer-encoding: chunked\r\n"
     host_line = b"" if b"\r\nhost: " in lines else origin.host_line

@@ -111,10 +111,8 @@ def rewriter(data):
             dialect.is_pinned,
         ):
             question(body)
-        request, _ = build_request(
-            call, ROUTE, ceiling=CEILING, form=None, connect_seconds=1, extra_headers=(), observes=False
-        )
-        before, after = _lenient_loads(content.decode("utf-8-sig")), _lenient_loads(request.body.decode())
+        request, _ = build_request(call, ROUTE, Limits.on(ROUTE, taken=ROUTE), form=None, extra_headers=())
+        before, after = _lenient_loads(content.decode("utf-8-sig")), _lenient_loads(b"".join(request.body).decode())
     except (Refusal, RecursionError):
         return
     fields = dialect.token_fields

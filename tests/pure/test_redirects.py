@@ -10,7 +10,7 @@ HEADERS = [(b"authorization", b"Bearer held")]
 
 def followed(location, status=307, hops=0):
     request = UpstreamRequest(
-        "POST", "https://a.example", b"/v1/chat?alt=sse&key=held", HEADERS, b"{}", connect_seconds=1, decodes=True
+        "POST", "https://a.example", b"/v1/chat?alt=sse&key=held", HEADERS, (b"{}",), connect_seconds=1, decodes=True
     )
     return follow(request, status, [(b"location", location.encode())] if location else [], hops=hops)
 
@@ -30,12 +30,12 @@ def followed(location, status=307, hops=0):
 def test_within_the_origin_the_same_request_goes_to_the_new_place(location, target, status):
     request = followed(location, status)
     assert (request.method, request.origin, request.target) == ("POST", "https://a.example", target.encode())
-    assert (request.header_lines, request.body) == (HEADERS, b"{}")
+    assert (request.header_lines, request.body) == (HEADERS, (b"{}",))
 
 
 def test_a_result_that_waits_elsewhere_is_fetched_and_not_generated_again():
     request = followed("/results/1", 303)
-    assert (request.method, request.body) == ("GET", b"")
+    assert (request.method, request.body) == ("GET", ())
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,7 @@ def start_pair(tls, start_upstream, start_gateway):
 
 
 def upstream_request(url, body=b"", *, method="GET", decodes=False, connect_seconds=10):
+    body = (body,) if isinstance(body, bytes) else body
     return UpstreamRequest(method, url, b"/", [], body, connect_seconds=connect_seconds, decodes=decodes)
 
 
@@ -758,8 +759,8 @@ async def test_a_failed_request_is_freed_without_the_cycle_collector(
 
     async def fail():
         sent = upstream_request(url, Body(2**20), method="POST", connect_seconds=0.1)
-        sent.body.witness = threading.Event()
-        references.append(weakref.ref(sent.body.witness))
+        sent.body[0].witness = threading.Event()
+        references.append(weakref.ref(sent.body[0].witness))
         with contextlib.suppress(httpx.TransportError, TimeoutError):
             async with asyncio.timeout(0.02 if is_abandoned else 0.3):
                 await transport.handle_async_request(sent)

@@ -223,7 +223,7 @@ class _RoutedTransport(Transport):
         self._router = router
 
     async def handle_async_request(self, request):
-        if isinstance(request.body, bytes):
+        if isinstance(request.body, tuple):
             await request.aread()
         else:
             request.stream = httpx.ByteStream(b"".join([piece async for piece in request.body]))

@@ -45,7 +45,7 @@ class Turn(Ticket):
 
     def find_line(self, now: float) -> Line | None:
         if self.flight is None:
-            self.line = self._lines.find(self, now)
+            self.line = self._lines.find(self, now) if self._lines.by_key else None
         return self.line
 
     def begin(self) -> None:
@@ -85,8 +85,6 @@ class Lines:
         self._swept_at = 0.0
 
     def find(self, turn: Turn, now: float) -> Line | None:
-        if not self.by_key:
-            return None
         self._sweep(now)
         return self.by_key.get(turn.key)
 

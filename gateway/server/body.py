@@ -16,29 +16,36 @@ _MAX_MEMBERS = 4096
 
 
 async def read_whole(client: Client, headers: dict[bytes, bytes], buffer: Buffer) -> bytes:
-    encoding = headers.get(b"content-encoding", b"")
     # Refused on what it declares, but charged only for what it sends.
     buffer.check_request(float(headers.get(b"content-length", 0)))
-    chunks, size, sent, more = [], 0, 0, True
-    try:
-        inflater = Inflater(encoding) if is_compressed(encoding) else None
-        while more:
-            chunk, more = await client.read()
-            sent += len(chunk)
-            for piece in inflater.feed(chunk) if inflater else (chunk,):
-                size += len(piece)
-                buffer.hold_request(size)
-                chunks.append(piece)
-                if inflater:
-                    buffer.check_request(sent)  # Compressed data can go on for ever without yielding a byte.
-                    if inflater.members > _MAX_MEMBERS:
-                        raise BadEncoding(f"it is compressed in more than {_MAX_MEMBERS} parts")
-                    await asyncio.sleep(0)
-        if inflater and not inflater.is_finished:
-            raise BadEncoding("its compressed data is cut short")
-    except BadEncoding as error:
-        raise Refusal("invalid_request", f"the request body cannot be read: {error}") from None
+    if (encoding := headers.get(b"content-encoding")) and is_compressed(encoding):
+        try:
+            return await _read_inflated(client, Inflater(encoding), buffer)
+        except BadEncoding as error:
+            raise Refusal("invalid_request", f"the request body cannot be read: {error}") from None
+    chunks, more = [], True
+    while more:
+        chunk, more = await client.read()
+        buffer.hold_request(buffer.size + len(chunk))
+        chunks.append(chunk)
     return b"".join(chunks)
+
+
+async def _read_inflated(client: Client, inflater: Inflater, buffer: Buffer) -> bytes:
+    pieces, sent, more = [], 0, True
+    while more:
+        chunk, more = await client.read()
+        sent += len(chunk)
+        for piece in inflater.feed(chunk):
+            buffer.hold_request(buffer.size + len(piece))
+            pieces.append(piece)
+            buffer.check_request(sent)  # Compressed data can go on for ever without yielding a byte.
+            if inflater.members > _MAX_MEMBERS:
+                raise BadEncoding(f"it is compressed in more than {_MAX_MEMBERS} parts")
+            await asyncio.sleep(0)
+    if not inflater.is_finished:
+        raise BadEncoding("its compressed data is cut short")
+    return b"".join(pieces)
 
 
 def parse(content: bytes) -> JsonObject:

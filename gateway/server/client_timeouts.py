@@ -13,6 +13,7 @@ class ClientTimeouts:
     body_seconds: float = 60
     body_bytes: int = 16 * 1024
     unread_seconds: float = 300
+    # A connection can outlast its limit by two of these: one sweep notices the wait, and a later one ends it.
     sweep_seconds: float = 2
 
 

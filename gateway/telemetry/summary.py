@@ -92,7 +92,6 @@ def summarise(record: Record, time: datetime, now: float) -> Summary:
         ended_by="upstream",
         status=record.status,
         route=record.route,
-        served_by=record.served_by if record.served_by != record.route else None,
         method=record.method,
         dialect=record.dialect,
         stream=record.streams,
@@ -101,6 +100,8 @@ def summarise(record: Record, time: datetime, now: float) -> Summary:
         duration_ms=round((now - began) * 1000),
         content_bytes=record.content_bytes,
     )
+    if record.served_by != record.route:
+        summary.served_by = record.served_by
     # The attempts that began the answer, and whose ending the client got.
     opener = closer = None
     for attempt in record.attempts:

@@ -9,7 +9,6 @@ from urllib.parse import unquote
 from gateway.config.settings import DEFAULT_ROUTE, RouteSettings, variable_name
 from gateway.config.values import route_name
 
-CREDENTIAL_HEADERS = frozenset({b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key"})
 # Providers and the proxies before them each have a name of their own for a credential, such as
 # Ocp-Apim-Subscription-Key, Helicone-Auth, X-Amz-Security-Token and CF-Access-Client-Secret. It takes lower case.
 LOOKS_SECRET = re.compile(rb"(?<!idempotency-)key$|(token|secret|auth|authorization|password|assertion|cookie)$")

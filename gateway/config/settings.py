@@ -16,6 +16,7 @@ BOUND_TO_UPSTREAM = frozenset({"api_key", "headers", "token_field"})
 # A route needs one of these, its own or inherited.
 DESTINATIONS = frozenset({"upstream", "pool"})
 
+HOLD_POINTS = ("content", "answer", "end")
 DEFAULT_ATTEMPTS = 3
 DEFAULT_BACKOFF_SECONDS = 0.5
 DEFAULT_BACKOFF_MAX_SECONDS = 10.0
@@ -94,7 +95,7 @@ class RouteSettings(BaseModel):
     heartbeat_interval: AutomaticTimeLimit = Field(
         None, description="Longest silence toward a streaming client; auto mirrors the upstream"
     )
-    hold_until: Annotated[str, _one_of("content", "answer", "end")] = Field(
+    hold_until: Annotated[str, _one_of(*HOLD_POINTS)] = Field(
         "content",
         description="How long a stream is held back, so that it can be retried unseen: content, answer or end",
     )

@@ -10,7 +10,7 @@ from gateway.dialects.framing import BARE, PADDING, Framer, SseFramer
 from gateway.dialects.jsontext import is_json, loads_if_modest
 from gateway.dialects.non_answers import TORN_CALL, is_receipt, looks_like_error, misframed, no_answer
 from gateway.dialects.reader import Reader
-from gateway.model.event import ACTIVITY, EMPTY, ERROR, EVENT_OVERHEAD_BYTES, REASONING, TERMINAL, Event, Kind
+from gateway.model.event import ACTIVITY, EMPTY, ERROR, EVENT_OVERHEAD_BYTES, REASONING, TERMINAL, Event, Kind, joined
 from gateway.model.failure import Failure
 
 _UNASKED_STREAM = misframed("sent a stream, but the request did not ask for one")
@@ -98,7 +98,7 @@ class ResponseDecoder(Decoder):
 
     def surrender(self) -> bytes:
         doubted, self._doubted, self._doubted_bytes = self._doubted, [], 0
-        return b"".join([*(event.raw for event in doubted), self._framer.flush()])
+        return joined(doubted) + self._framer.flush()
 
     def tokens(self) -> tuple[int | None, int | None]:
         return self.reader.tokens()

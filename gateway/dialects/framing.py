@@ -1,6 +1,7 @@
 """Cuts a response into whole frames, the same ones wherever its reads happen to end."""
 
 import re
+from codecs import BOM_UTF8
 
 from sse_starlette import ServerSentEvent
 
@@ -14,9 +15,8 @@ Frame = tuple[bytes, bytes, bytes]
 BARE = b"\nbare"
 ELEMENT = b"\nelement"
 
-_BOM = b"\xef\xbb\xbf"
 # What may precede the first byte that tells a framing.
-PADDING = _BOM + b" \t\r\n"
+PADDING = BOM_UTF8 + b" \t\r\n"
 
 # Nearly every frame is a comment or one data line, perhaps under a name and an id. Each of these finds a run of such
 # frames with their fields, and then all the rest as one. They are so spelled because `re` is ten times as fast
@@ -105,7 +105,7 @@ class SseFramer(Framer):
             return usual[0][1:]
         name, data, other = b"", [], []
         for line in frame.splitlines():
-            field, _, value = line.removeprefix(_BOM).partition(b":")
+            field, _, value = line.removeprefix(BOM_UTF8).partition(b":")
             if field == b"data":
                 data.append(value.removeprefix(b" "))
             elif field == b"event":

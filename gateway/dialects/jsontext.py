@@ -6,6 +6,7 @@ The standard library takes them, but builds every value, so it gets only texts o
 
 import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
@@ -32,7 +33,6 @@ _MASKS = (
     (b"Infinity", b"[      ]"),
 )
 _MASKED = re.compile(r"\[ +\]|[\ue000-\uefff]")
-_BOM = b"\xef\xbb\xbf"
 
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _skip = msgspec.json.Decoder(msgspec.Raw).decode
@@ -193,7 +193,7 @@ class JsonObject:
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:
-            fields = _decode_masked(_split, msgspec.Raw(memoryview(text)[len(_BOM) * text.startswith(_BOM) :]))
+            fields = _decode_masked(_split, msgspec.Raw(memoryview(text)[len(BOM_UTF8) * text.startswith(BOM_UTF8) :]))
         if any(map(_MASKED.search, fields)):
             raise ValueError("the name of a field cannot be read")
         return cls(fields)

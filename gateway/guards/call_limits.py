@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gateway.config import values
+from gateway.config.settings import HOLD_POINTS
 from gateway.config.values import OFF
 from gateway.model.call import Leg
 from gateway.model.codes import Refusal
@@ -20,7 +21,7 @@ _HEADERS: dict[bytes, tuple[Callable[[str], Any], tuple[str, ...]]] = {
     b"x-gateway-max-attempts": (values.attempts, ("max_attempts", "nonstream_max_attempts")),
     b"x-gateway-max-output-tokens": (values.count_limit, ("max_output_tokens",)),
     b"x-gateway-max-response-bytes": (values.size_limit, ("max_response_bytes",)),
-    b"x-gateway-hold-until": (partial(values.keyword, among=("content", "answer", "end")), ("hold_until",)),
+    b"x-gateway-hold-until": (partial(values.keyword, among=HOLD_POINTS), ("hold_until",)),
 }
 _MAX_VALUE_BYTES = 64
 _DECLARED_TIMEOUTS = (b"x-stainless-read-timeout", b"x-stainless-timeout", b"x-server-timeout")

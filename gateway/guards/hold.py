@@ -6,7 +6,7 @@ from gateway.dialects.decoder import Decoder
 from gateway.guards.byte_cap import ByteCap
 from gateway.guards.replay import can_be_sent_again
 from gateway.model.call import Call
-from gateway.model.event import EVENT_OVERHEAD_BYTES, Event, raw_of
+from gateway.model.event import EVENT_OVERHEAD_BYTES, Event, joined, raw_of
 from gateway.model.limits import Limits
 
 # Node's fetch and several agents give up on a response that has brought no event for five minutes.
@@ -61,7 +61,7 @@ class Hold:
     def take_padding(self) -> bytes:
         """The comments and blank lines that came first. They commit the client to no attempt."""
         count = next((n for n, event in enumerate(self.events) if not is_padding(event)), len(self.events))
-        padding = b"".join([event.raw for event in self.events[:count]])
+        padding = joined(self.events[:count])
         del self.events[:count]
         self.size -= len(padding) + count * EVENT_OVERHEAD_BYTES
         return padding

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gateway.config.values import OFF
+from gateway.guards.verdict import DELAY_HEADERS
 from gateway.model.failure import Failure, Nature
 from gateway.model.limits import Limits
 
@@ -12,7 +13,6 @@ _FORGIVEN_REFUSALS = 10
 _WAIT_BEFORE_FALLBACK_SECONDS = 3.0
 # From its second refusal on a request stands aside, for twice as long each time: it may be one that can never fit.
 _STAND_ASIDE_SECONDS, _LONGEST_STAND_ASIDE_SECONDS = 0.1, 10.0
-_DELAY_HEADERS = (b"retry-after", b"retry-after-ms", b"x-ms-retry-after-ms")
 
 
 def is_paced(limits: Limits) -> bool:
@@ -25,7 +25,7 @@ def is_rate_limit(failure: Failure) -> bool:
 
 
 def with_retry_after(refusal: Failure, seconds: float) -> Failure:
-    others = [header for header in refusal.headers if header[0] not in _DELAY_HEADERS]
+    others = [header for header in refusal.headers if header[0] not in DELAY_HEADERS]
     return replace(refusal, headers=[*others, (b"retry-after", b"%d" % max(1, math.ceil(round(seconds, 3))))])
 
 

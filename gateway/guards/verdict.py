@@ -5,21 +5,20 @@ from email.utils import mktime_tz, parsedate_tz
 
 from gateway.config.routes import Route
 from gateway.dialects.errors import is_policy_refusal, read_error
-from gateway.dialects.jsontext import loads_or_none
+from gateway.dialects.jsontext import loads_if_modest
 from gateway.model.failure import Failure, Headers, Nature
 from gateway.model.limits import Limits
 
 _NEVER_STARTED = (429, 503, 529)
 # With the gateway's own key these are not the client's doing: the key is bad, or lacks the model.
 _ABOUT_THE_KEY = (401, 403, 404)
-# Beyond this an error body is relayed, but only its status is read: parsed, it would take many times its size.
-_MAX_READ_BYTES = 2**20
+# Each with the seconds in its unit, the most exact first.
+DELAY_HEADERS = {b"retry-after-ms": 0.001, b"x-ms-retry-after-ms": 0.001, b"retry-after": 1.0}
 
 
 def read_status_error(status: int, body: bytes) -> Failure:
-    """Classes a response whose status line is not a success."""
-    document = loads_or_none(body) if len(body) <= _MAX_READ_BYTES else None
-    return replace(read_error(document, status=status), never_started=status in _NEVER_STARTED, body=body)
+    """Classes a response whose status line is not a success. Of a huge one, only the status is read."""
+    return replace(read_error(loads_if_modest(body), status=status), never_started=status in _NEVER_STARTED, body=body)
 
 
 def with_advice(failure: Failure, headers: Headers, *, unix_time: float) -> Failure:
@@ -52,7 +51,7 @@ def as_configured(failure: Failure, route: Route, limits: Limits) -> Failure:
 
 
 def _advised_delay(headers: dict[bytes, bytes], unix_time: float) -> float | None:
-    for name, unit in ((b"retry-after-ms", 0.001), (b"x-ms-retry-after-ms", 0.001), (b"retry-after", 1.0)):
+    for name, unit in DELAY_HEADERS.items():
         text = headers.get(name, b"").decode("latin-1")
         if text.replace(".", "", 1).isdecimal():
             return float(text) * unit

@@ -1,7 +1,7 @@
 """One event of a response, as every layer above the dialects sees it."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -50,3 +50,7 @@ class Event(msgspec.Struct, gc=False):
 
 # With `map`, these go over a burst of events without a step of the interpreter for each.
 raw_of, size_of, pieces_of = map(operator.attrgetter, ("raw", "size", "pieces"))
+
+
+def joined(events: Iterable[Event]) -> bytes:
+    return b"".join(map(raw_of, events))

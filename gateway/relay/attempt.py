@@ -24,7 +24,7 @@ from gateway.guards.reading import decoder_for
 from gateway.guards.verdict import as_configured, read_status_error, with_advice
 from gateway.model.call import Call, Leg
 from gateway.model.codes import INTERNAL_ERROR, Refusal
-from gateway.model.event import EMPTY, Event, raw_of
+from gateway.model.event import EMPTY, Event, joined
 from gateway.model.failure import Failure, Headers
 from gateway.relay.phases import (
     CLOSED,
@@ -316,7 +316,7 @@ class Attempt(msgspec.Struct, eq=False):
         error = self.decoder.failure
         if self.phase is REFUSED:
             # The status line has said what went wrong, even if the body then breaks off.
-            error = read_status_error(self.status, b"".join(map(raw_of, self.hold.events)))
+            error = read_status_error(self.status, joined(self.hold.events))
             error = replace(error, body=None) if interruption else error
         failure = with_advice(error, self.headers, unix_time=time.time()) if error else interruption or UNFINISHED
         lane = self.leg.lane

@@ -10,7 +10,7 @@ from gateway.dialects.base import Dialect
 from gateway.guards.byte_cap import ByteCap
 from gateway.model.call import Call
 from gateway.model.codes import HUNG, INTERNAL_ERROR, Refusal
-from gateway.model.event import REASONING, Event
+from gateway.model.event import REASONING, Event, joined
 from gateway.model.failure import Failure, Headers
 from gateway.model.limits import Limits
 from gateway.relay.attempt import Attempt
@@ -157,7 +157,7 @@ class Delivery:
         cap.admit(events)
         if cap.breach:
             return cap.breach
-        body = events[0].raw if len(events) == 1 else b"".join([event.raw for event in events])
+        body = joined(events)
         if not self._writer.has_started:
             self._writer.start_with(attempt, len(body))
         self.record.first_content_at = self._loop.time()

@@ -5,6 +5,7 @@ from gateway.config.routes import Route
 from gateway.model.call import Leg
 from gateway.model.limits import Limits
 from gateway.relay.lane import Health, Lane
+from gateway.telemetry.route_state import RouteState
 from gateway.upstream.masking import Mask
 
 
@@ -26,6 +27,23 @@ class Snapshot:
             self.lanes[name] = Lane(route, shared.setdefault(provider, Health()), mask, before)
         # By the route that a request takes.
         self.legs = {name: self._legs_from(route) for name, route in routes.items()}
+
+    def route_states(self, now: float) -> dict[str, RouteState]:
+        ways = self.legs.values()
+        # An open breaker only makes requests skip a lane that another follows.
+        skippable = {leg.lane.name for legs in ways for leg in legs if leg.pool or leg is not legs[-1]}
+        # Lanes share what they learn, also with those that never hedge by it.
+        hedging = {leg.lane.name for legs in ways for leg in legs if leg.limits.hedge_after is None}
+        return {
+            name: RouteState(
+                breaker_open=name in skippable and lane.breaker.is_open,
+                hedge_delays=[
+                    (str(kind), each.delay(), each.is_learned) for kind, each in lane.health.lateness if name in hedging
+                ],
+                paces=lane.health.lines.states(now),
+            )
+            for name, lane in self.lanes.items()
+        }
 
     def _legs_from(self, taken: Route) -> tuple[Leg, ...]:
         legs: dict[str, Leg] = {}

@@ -7,7 +7,7 @@ import msgspec
 
 from gateway.dialects.base import Dialect
 from gateway.dialects.jsontext import dumps
-from gateway.model.event import TERMINAL, Event, raw_of
+from gateway.model.event import TERMINAL, Event, joined
 from gateway.model.failure import Failure, Headers
 from gateway.relay.attempt import Attempt
 from gateway.relay.client import Client
@@ -38,8 +38,9 @@ class Writer(msgspec.Struct, eq=False):
         own = [(b"x-gateway-request-id", self._record.id.encode()), (b"x-gateway-attempts", b"%d" % self.attempt_count)]
         if route := self._serving_route():
             own.append((b"x-gateway-route", route.encode()))
-        if (attempt := self.attempt) and (sent := attempt.sent_limit) and not attempt.leg.limits.observe_only:
-            own += [] if sent.lowered_to is None else [(b"x-gateway-max-output-tokens", b"%d" % sent.lowered_to)]
+        sent = self.attempt.sent_limit if self.attempt and not self.attempt.leg.limits.observe_only else None
+        if sent and sent.lowered_to is not None:
+            own.append((b"x-gateway-max-output-tokens", b"%d" % sent.lowered_to))
         if length is None:
             headers = with_replaced(headers, [(_UNBUFFERED, b"no")])
         self.client.start(status, [*headers, *own], length)
@@ -60,10 +61,7 @@ class Writer(msgspec.Struct, eq=False):
 
     def write(self, events: list[Event]) -> None:
         last = events[-1]
-        if len(events) == 1:
-            self.client.write(last.raw)
-        else:
-            self.client.write(b"".join(map(raw_of, events)))
+        self.client.write(last.raw if len(events) == 1 else joined(events))
         self._position = last.position
         # Whatever follows a terminal event is mere padding, so only then is there any need to search.
         if last.kind is TERMINAL or (not last.kind and TERMINAL in [event.kind for event in events]):

@@ -5,10 +5,9 @@ import re
 
 from gateway.config.addresses import is_loopback
 from gateway.config.load import Config
-from gateway.config.routes import CREDENTIAL_HEADERS
 from gateway.model.codes import Refusal
 from gateway.model.failure import Headers
-from gateway.upstream.credentials import CREDENTIAL_PARAMETERS, parameter
+from gateway.upstream.credentials import CREDENTIAL_HEADERS, CREDENTIAL_PARAMETERS, parameter
 
 _KEY_HEADERS = CREDENTIAL_HEADERS | {b"x-gateway-key"}
 # Names that no stranger's DNS can point at this machine.

@@ -7,7 +7,6 @@ import asyncio
 import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
-from urllib.parse import unquote
 
 import httptools
 import uvicorn
@@ -15,13 +14,10 @@ from starlette.types import ASGIApp, Message
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
-from gateway.dialects.jsontext import dumps
-from gateway.dialects.vendors import ERROR_SHAPES
 from gateway.guards.buffers import Buffer, BufferPool
-from gateway.model.failure import Failure
-from gateway.server import sockets
+from gateway.server import heads, sockets
 from gateway.server.client_timeouts import BODY, HEAD, NOTHING, ClientTimeouts, Progress
-from gateway.server.exchange import STATUS_LINES, Exchange
+from gateway.server.exchange import Exchange
 from gateway.server.overload import Overload
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -164,11 +160,7 @@ class ClientConnection(HttpToolsProtocol):
             self._progress.begin(BODY)
             self._answer_next()
         elif method != b"CONNECT":
-            lines = [b"%s %s HTTP/%s" % (method, self.url, version.encode())]
-            for name, value in self.headers:
-                is_option = name in (b"connection", b"proxy-connection")
-                lines.append(name + b": " + (value.lower().replace(b"upgrade", b"declined") if is_option else value))
-            self._upgrade_head = b"\r\n".join([*lines, b"", b""])
+            self._upgrade_head = heads.without_upgrade(method, self.url, version, self.headers)
 
     def on_body(self, body: bytes) -> None:
         assert self._incoming
@@ -222,20 +214,7 @@ class ClientConnection(HttpToolsProtocol):
         """For requests whose body means nothing."""
         if exchange.is_lost:
             return
-        scope: Any = {
-            "type": "http",
-            "asgi": {"version": self.asgi_version, "spec_version": "2.3"},
-            "http_version": exchange.version,
-            "server": self.server,
-            "client": self.client,
-            "scheme": self.scheme,
-            "method": exchange.method,
-            "path": unquote(exchange.raw_path),
-            "raw_path": exchange.raw_path,
-            "query_string": exchange.query,
-            "headers": exchange.headers,
-            "connection": self,
-        }
+        scope: Any = heads.asgi_scope(exchange) | {"server": self.server, "client": self.client, "scheme": self.scheme}
         cycle = self.cycle = RequestResponseCycle(
             scope=scope,
             transport=self.transport,
@@ -349,9 +328,7 @@ class ClientConnection(HttpToolsProtocol):
         elif self._exchanges or self._incoming or self._is_last:
             self.transport.close()
             return
-        body = dumps(ERROR_SHAPES["openai"](Failure(status=status, code=code, message=f"{code}: {message}")))
-        head = b"\r\ncontent-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
-        self.send(STATUS_LINES[status] + head + body)
+        self.send(heads.refusal(status, code, message))
         if self._incoming:
             self.transport.close()
         elif not self.transport.is_closing():

@@ -12,6 +12,7 @@ from gateway.dialects.jsontext import as_dict, as_dicts, as_text, dumps, loads_o
 from gateway.dialects.lookup import Lookup
 from gateway.model.call import Call, Leg
 from gateway.model.codes import own_failure
+from gateway.model.event import joined
 from gateway.model.failure import Failure
 from gateway.relay.acquire import acquire
 from gateway.relay.delivery import Delivery
@@ -67,6 +68,6 @@ async def _fetch(call: Call, route: Route, leg: Leg, delivery: Delivery) -> list
             attempt = await acquire(call, delivery)
     except TimeoutError:
         return own_failure("upstream_unreachable", f"the upstream listed no models within {_PATIENCE_SECONDS}s")
-    document = loads_or_none(b"".join(event.raw for event in attempt.hold.take()))
+    document = loads_or_none(joined(attempt.hold.take()))
     attempt.close()
     return attempt.failure or as_dicts(as_dict(document).get("data") or as_dict(document).get("models") or document)

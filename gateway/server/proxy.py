@@ -42,25 +42,7 @@ class Proxy:
         self.buffers.buffer_limit_bytes = config.process.max_body_bytes
 
     def route_states(self) -> dict[str, RouteState]:
-        legs, now = self.snapshot.legs, self.resources.timers.loop.time()
-        # An open breaker only makes requests skip a lane that another follows.
-        skippable = {
-            leg.lane.name for route_legs in legs.values() for leg in route_legs if leg.pool or leg is not route_legs[-1]
-        }
-        # Lanes share what they learn, also with those that never hedge by it.
-        hedging = {
-            leg.lane.name for route_legs in legs.values() for leg in route_legs if leg.limits.hedge_after is None
-        }
-        return {
-            name: RouteState(
-                breaker_open=name in skippable and lane.breaker.is_open,
-                hedge_delays=[
-                    (str(kind), each.delay(), each.is_learned) for kind, each in lane.health.lateness if name in hedging
-                ],
-                paces=lane.health.lines.states(now),
-            )
-            for name, lane in self.snapshot.lanes.items()
-        }
+        return self.snapshot.route_states(self.resources.timers.loop.time())
 
     def end_running_requests(self) -> None:
         for delivery in self.running:

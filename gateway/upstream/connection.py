@@ -5,7 +5,7 @@ import contextlib
 import socket
 from typing import Protocol, cast
 
-from gateway.upstream.read_quota import READS_PER_POLL, ReadQuota
+from gateway.upstream.read_quota import ReadQuota
 from gateway.upstream.response_parser import ResponseParser
 from gateway.upstream.tls import RECORD_BYTES, TlsSession
 
@@ -41,10 +41,7 @@ class Connection(asyncio.Protocol):
         self.parser = ResponseParser()
 
     def data_received(self, data: bytes) -> None:
-        quota = self._quota
-        quota.reads += 1
-        if quota.reads >= READS_PER_POLL:
-            quota.note_busy(self)
+        self._quota.note_read(self)
         if tls := self._tls:
             data = tls.decrypt(data)
         if not data:

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from enum import IntEnum, auto
 from urllib.parse import unquote_plus
 
-from gateway.config.routes import CREDENTIAL_HEADERS, LOOKS_SECRET, Route
+from gateway.config.routes import LOOKS_SECRET, Route
 from gateway.dialects.vendors import Vendor
 from gateway.model.failure import Headers
 from gateway.upstream.providers import key_headers
@@ -29,6 +29,7 @@ _HOP_BY_HOP = frozenset(
     }
 )
 _name_of = operator.itemgetter(0)
+CREDENTIAL_HEADERS = frozenset({b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key"})
 CREDENTIAL_PARAMETERS = ("key", "api-key", "api_key", "access_token")
 _CLIENT_SECRETS = CREDENTIAL_HEADERS | {b"cookie"}
 # What a proxy for single sign-on adds. It would let a provider act as the user, anywhere behind that proxy.

@@ -7,7 +7,7 @@ last seconds. Sockets that sit out the rest of the turn bring it to an end.
 import asyncio
 from typing import Protocol
 
-READS_PER_POLL = 1024
+_READS_PER_POLL = 1024
 
 
 class Reading(Protocol):
@@ -16,18 +16,18 @@ class Reading(Protocol):
 
 class ReadQuota:
     def __init__(self) -> None:
-        self.reads = 0
+        self._reads = 0
         self._sitting_out: list[Reading] = []
 
-    def note_busy(self, connection: Reading) -> None:
-        """For each read from the READS_PER_POLLth on. Connections count the others themselves, to save a call."""
-        if self.reads == READS_PER_POLL:
+    def note_read(self, connection: Reading) -> None:
+        self._reads += 1
+        if self._reads == _READS_PER_POLL:
             asyncio.get_running_loop().call_soon(self._begin_turn)
-        elif self.reads > 2 * READS_PER_POLL:
+        elif self._reads > 2 * _READS_PER_POLL:
             connection.sit_out(True)
             self._sitting_out.append(connection)
 
     def _begin_turn(self) -> None:
-        self.reads = 0
+        self._reads = 0
         while self._sitting_out:
             self._sitting_out.pop().sit_out(False)

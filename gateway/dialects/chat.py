@@ -9,7 +9,7 @@ import msgspec
 
 from gateway.dialects.base import Generation, has_hosted_action
 from gateway.dialects.errors import read_error
-from gateway.dialects.framing import BARE, on_one_line
+from gateway.dialects.framing import BARE, SseFramer, on_one_line
 from gateway.dialects.jsontext import (
     NOT_JSON,
     JsonObject,
@@ -114,6 +114,9 @@ class ChatReader(ChoiceReader):
             return self.failed(broken_off(as_text(error)))
         if choices is None and (not value.usage or looks_like_error(loads_if_modest(_payload_of(raw)))):
             return None
+        if name is not BARE and not self.recognised and choices and all(map(_is_whole, choices)):
+            # SDKs would find no delta in it.
+            raw = _as_event(SseFramer().fields(raw)[1], has_messages=True) or raw
         return self._read_chunk(raw, name, choices or [], value.usage)
 
     def _read_chunk(self, raw: bytes, name: bytes, choices: list[_Choice], usage: Any) -> Event:
@@ -233,6 +236,10 @@ class CompletionsReader(ChatReader):
         return super().read_other(raw, name, payload)
 
 
+def _is_whole(choice: _Choice) -> bool:
+    return bool(choice.message and choice.finish_reason) and choice.delta is None
+
+
 def _payload_of(raw: bytes) -> bytes:
     return raw[raw.find(b"{") :]
 
@@ -248,6 +255,22 @@ def _other_text(delta: dict[str, Any], field: str) -> str:
 
 def _join(parts: list[dict[str, Any]], *fields: str) -> str:
     return "".join(as_text(part.get(field)) for part in parts for field in fields)
+
+
+def _as_event(document: bytes, *, has_messages: bool) -> bytes | None:
+    """A whole answer as the one chunk of a stream."""
+    chunk = JsonObject.of(document)
+    if chunk is None or not (listed := chunk.skim("choices", _CHOICES)):
+        return None
+    choices = [JsonObject({"index": msgspec.Raw(b"%d" % n)} | fields) for n, fields in enumerate(listed)]
+    for choice in choices if has_messages else ():
+        chunk.set("object", "chat.completion.chunk")
+        delta = JsonObject.of(choice.fields.pop("message", b"{}")) or JsonObject({})
+        if calls := as_dicts(loads_or_none(delta.fields.get("tool_calls", b""))):
+            delta.set("tool_calls", [call | {"index": number} for number, call in enumerate(calls)])
+        choice.set("delta", delta)
+    chunk.set("choices", [choice.fields for choice in choices])
+    return b"data: %s\n\n" % on_one_line(chunk.encode())
 
 
 class _Chunked(Generation):
@@ -266,16 +289,8 @@ class _Chunked(Generation):
         return body.has("agent_id") or super().is_pinned(body)
 
     def reframe(self, document: bytes) -> bytes | None:
-        chunk = JsonObject.of(document)
-        if chunk is None or not (listed := chunk.skim("choices", _CHOICES)):
-            return None
-        choices = [JsonObject({"index": msgspec.Raw(b"%d" % n)} | fields) for n, fields in enumerate(listed)]
-        self._as_chunk(chunk, choices)
-        chunk.set("choices", [choice.fields for choice in choices])
-        return b"data: %s\n\ndata: [DONE]\n\n" % on_one_line(chunk.encode())
-
-    def _as_chunk(self, document: JsonObject, choices: list[JsonObject]) -> None:
-        """Changes what a whole answer spells differently from a chunk."""
+        event = _as_event(document, has_messages=isinstance(self, Chat))
+        return event and event + b"data: [DONE]\n\n"
 
     def heartbeat(self, position: bool | None) -> bytes:
         # Once it has seen an id, the Python SDK takes every blank line for an event, and fails to parse it.
@@ -299,14 +314,6 @@ class Chat(_Chunked):
         budget_objects=("thinking", "reasoning"),
         budget_names=("budget_tokens", "max_tokens"),
     )
-
-    def _as_chunk(self, document: JsonObject, choices: list[JsonObject]) -> None:
-        document.set("object", "chat.completion.chunk")
-        for choice in choices:
-            delta = JsonObject.of(choice.fields.pop("message", b"{}")) or JsonObject({})
-            if calls := as_dicts(loads_or_none(delta.fields.get("tool_calls", b""))):
-                delta.set("tool_calls", [call | {"index": number} for number, call in enumerate(calls)])
-            choice.set("delta", delta)
 
 
 class Completions(_Chunked):

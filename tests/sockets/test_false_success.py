@@ -141,6 +141,16 @@ async def test_a_whole_answer_to_a_streaming_request_is_generated_once(ask, driv
     assert (outcome.text, outcome.code, requests) == (*expected, 1)
 
 
+@pytest.mark.parametrize("mode", ["iterator", "helper"])
+@pytest.mark.parametrize("wrapping", [b"data: %s\n\n", b"id: 1\r\ndata:%s\r\n\r\n", b": working\n\ndata: %s\n\n"])
+@pytest.mark.parametrize("after", [b"", DONE])
+async def test_a_whole_answer_inside_one_event_becomes_a_chunk(ask, mode, wrapping, after):
+    outcome, requests = await ask(
+        Driver("chat", mode), reply(wrapping % json.dumps(whole("chat", "Hi")).encode(), after)
+    )
+    assert (outcome.text, outcome.error, requests) == ("Hi", None, 1)
+
+
 async def test_a_whole_answer_keeps_its_calls_and_usage_as_a_stream(ask):
     calls = [
         {"id": f"c{n}", "type": "function", "function": {"name": "f", "arguments": f'{{"n":{n}}}'}} for n in (1, 2)

@@ -92,6 +92,15 @@ async def test_a_body_leaves_memory_once_it_cannot_be_sent_again(
         assert tracemalloc.get_traced_memory()[0] < 2**21
 
 
+@pytest.mark.parametrize("second_field", [0, 900_000])
+async def test_a_rewritten_body_is_charged_for_what_had_to_be_copied(start_upstream, start_gateway, second_field):
+    upstream = await start_upstream([HANG])
+    gateway = await start_gateway(upstream=upstream.url, max_output_tokens=5)
+    async with connected(gateway, request({**STREAMED, "largest": "a" * 10**6, "second": "b" * second_field})):
+        await eventually(lambda: upstream.requests)
+        assert gateway.running.proxy.buffers.used_bytes == pytest.approx(10**6 + 2 * second_field, abs=1000)
+
+
 async def test_a_rewritten_body_has_no_second_copy_while_its_answer_is_awaited(stack, start_upstream, start_gateway):
     upstream = await start_upstream([HANG])
     gateway = await start_gateway(upstream=upstream.url, max_output_tokens=10)

@@ -23,6 +23,7 @@ import pytest
 import trustme
 
 from gateway.config.settings import SettingsError
+from gateway.upstream import dial
 from gateway.upstream.compression import zstd
 from gateway.upstream.contract import OutOfDescriptors, UpstreamRequest
 from gateway.upstream.transport import PooledTransport
@@ -297,12 +298,31 @@ async def test_a_connection_that_was_answered_before_it_had_sent_its_body_is_not
         assert (await exchange(gateway, sent)).status == 413
 
 
-async def test_a_large_body_arrives_whole_and_leaves_its_connection_usable(start_pair):
-    upstream, gateway = await start_pair(reply(ANSWER))
-    document = {**STREAMED, "padding": list(range(200_000))}
-    for _ in range(2):
+@pytest.fixture(params=["roomy", "narrow"])
+def any_send_buffer(request, monkeypatch):
+    """Loopback takes megabytes in one write, and a real network does not."""
+    usual = dial._probed_socket
+
+    def narrow(address):
+        (made := usual(address)).setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**14)
+        return made
+
+    if request.param == "narrow":
+        monkeypatch.setattr(dial, "_probed_socket", narrow)
+
+
+@pytest.mark.usefixtures("any_send_buffer")
+@pytest.mark.parametrize("ceiling", [{}, {"max_output_tokens": 5}], ids=["as-it-is", "rewritten"])
+async def test_bodies_of_every_size_arrive_whole_and_leave_their_connection_usable(start_pair, ceiling):
+    upstream, gateway = await start_pair(reply(ANSWER), **ceiling)
+    documents = [
+        {"before": list(range(count // 3)), **STREAMED, "padding": list(range(count)), "after": "é"}
+        for count in (1, 2_000, 3_000, 50_000, 60_000, 200_000)
+    ]
+    for document in documents:
         assert (await exchange(gateway, request(document))).body == ANSWER
-    assert [received.json == document for received in upstream.requests] == [True, True]
+    added = {"max_tokens": 5} if ceiling else {}
+    assert all(got.json == sent | added for got, sent in zip(upstream.requests, documents, strict=True))
     assert upstream.connections_made == 1
 
 
@@ -647,7 +667,9 @@ async def test_a_refusal_is_read_although_a_write_meets_the_reset_behind_it(stac
     assert await whole_body(transport, sent) == b"big"
 
 
-async def test_an_early_refusal_of_a_large_upload_reaches_the_client(stack, start_gateway):
+@pytest.mark.usefixtures("any_send_buffer")
+@pytest.mark.parametrize(("path", "size"), [("/v1/files", 2**23), (CHAT, 2**21), (CHAT, 400_000)])
+async def test_an_early_refusal_of_a_large_body_reaches_the_client(stack, start_gateway, path, size):
     listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     listener.settimeout(20)
 
@@ -661,7 +683,7 @@ async def test_an_early_refusal_of_a_large_upload_reaches_the_client(stack, star
     gateway = await start_gateway(upstream=f"http://127.0.0.1:{listener.getsockname()[1]}")
     for _ in range(16):
         async with connected(gateway) as client:
-            sending = asyncio.create_task(client.send(request(bytes(2**23), path="/v1/files")))
+            sending = asyncio.create_task(client.send(request({**STREAMED, "padding": "a" * size}, path=path)))
             response = await client.response()
             sending.cancel()
             await asyncio.gather(sending, return_exceptions=True)

@@ -1,13 +1,12 @@
 """OpenAI's Chat Completions and legacy Completions, as some thirty providers speak them."""
 
-import functools
 import re
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from gateway.dialects.base import Generation, has_hosted_action
+from gateway.dialects.chat_shapes import Shape, shape_like
 from gateway.dialects.errors import read_error
 from gateway.dialects.framing import BARE, SseFramer, on_one_line
 from gateway.dialects.jsontext import (
@@ -23,7 +22,7 @@ from gateway.dialects.jsontext import (
     utf8,
 )
 from gateway.dialects.non_answers import TORN_CALL, UNFINISHED, broken_off, looks_like_error, no_answer
-from gateway.dialects.reader import MAX_TRACKED, ChoiceReader, ShortText
+from gateway.dialects.reader import MAX_TRACKED, ChoiceReader
 from gateway.dialects.token_fields import TokenFields
 from gateway.model.event import ACTIVITY, EMPTY, REASONING, STRUCTURE, TERMINAL, TEXT, Event, Kind, Piece
 
@@ -33,6 +32,7 @@ LABELS = frozenset({"role", "name", "channel", "index", "token_id", "provider_me
 _GENERATED = ("content", "refusal", "tool_calls", "function_call", *REASONING_FIELDS)
 # A signature, or media in base64 or at a URL.
 _OPAQUE = re.compile(r"[!-~]{64,}")
+_FLOWING_KINDS = {"text": TEXT, "reasoning": REASONING, "tool": ACTIVITY}
 _CHOICES = msgspec.json.Decoder(list[dict[str, msgspec.Raw]])
 
 
@@ -52,27 +52,6 @@ class _Chunk(msgspec.Struct, gc=False):
     x_groq: Any = None
 
 
-_FLOWING_FIELDS = ("content", "reasoning", "reasoning_content")
-_PLAIN_FIELDS = frozenset({"role", "refusal", "tool_calls", "function_call", *_FLOWING_FIELDS})
-
-
-def _flow_decoder(field: str) -> Callable[[bytes], Any]:
-    """Takes only a chunk that has nothing but short text in *field* of its delta, or with no field in its choice."""
-    shape: Any = functools.partial(msgspec.defstruct, "Flow", kw_only=True, gc=False)
-    text: list[Any] = [("text", ShortText), ("delta", None, None)]
-    if field:
-        others = [(name, Any if name == "role" else Literal["", None], None) for name in _PLAIN_FIELDS - {field}]
-        text = [("delta", shape([("text", ShortText), *others], rename={"text": field}, forbid_unknown_fields=True))]
-    else:
-        text.append(("message", None, None))
-    choice = shape([*text, ("index", int, 0), ("finish_reason", Literal["", None], None), ("error", None, None)])
-    absent = [(name, None, None) for name in ("usage", "error", "x_groq")]
-    return msgspec.json.Decoder(shape([("choices", tuple[choice]), *absent])).decode  # type: ignore[valid-type]
-
-
-_FLOW_DECODERS = {field: _flow_decoder(field) for field in ("", *_FLOWING_FIELDS)}
-
-
 class ChatReader(ChoiceReader):
     """Its position is whether the events have an `id:` field."""
 
@@ -80,7 +59,7 @@ class ChatReader(ChoiceReader):
     usage_fields = ("prompt_tokens", "completion_tokens")
     ordinary_finishes = ("stop", "tool_calls", "function_call", "eos", "end_turn", "tool_use", None)
     _flowing_kind: Kind
-    _decode_flow: Callable[[bytes], Any]
+    _shape: Shape
 
     def __init__(self, content_type: bytes = b"") -> None:
         super().__init__(content_type)
@@ -99,14 +78,23 @@ class ChatReader(ChoiceReader):
     def read(self, raw: bytes, name: bytes, payload: bytes) -> Event:
         if (channel := self.flowing) and not name:
             try:
-                [choice] = self._decode_flow(payload).choices
+                [choice] = self._shape(payload).choices
             except NOT_JSON:
                 return super().read(raw, name, payload)
-            if choice.index == channel[1]:
-                text = (choice.delta or choice).text
+            news = choice.delta.news if choice.delta else choice.text
+            if choice.index == channel[1] and (
+                text := news if type(news) is str else self._arguments(news[0], channel)
+            ):
                 size = len(text) if text.isascii() else len(utf8(text))
                 return Event(raw, self._flowing_kind, size, ((channel, text),), self.position)
         return super().read(raw, name, payload)
+
+    def _arguments(self, call: Any, channel: tuple[Any, ...]) -> str:
+        """Nothing unless *call* is the one that is flowing."""
+        if call.index != channel[2]:
+            return ""
+        self.add_arguments(channel[1:], text := call.function.arguments)
+        return str(text)
 
     def interpret(self, raw: bytes, name: bytes, value: _Chunk) -> Event | None:
         choices = value.choices
@@ -146,8 +134,9 @@ class ChatReader(ChoiceReader):
                 self.mark(index, finished=not failure)
             elif found or index not in self.choices:
                 self.mark(index, finished=False)
-                if (found is TEXT or found is REASONING) and pieces and not usage:
-                    self._note_flow(pieces[-1][0], found, delta)
+                channel = pieces[0][0] if len(pieces) == len(choices) == 1 and not usage else None
+                if channel and _FLOWING_KINDS.get(channel[0]) is found and (shape := shape_like(delta)):
+                    self.flowing, self._flowing_kind, self._shape = channel, found, shape
         # Where usage comes with every chunk, it does not tell the last one.
         self.may_end_here = bool(usage) and not kind and not (choices and self.usage)
         if usage:
@@ -156,15 +145,6 @@ class ChatReader(ChoiceReader):
         event = self.event(raw, kind, pieces, finish)
         event.failure = torn
         return event
-
-    def _note_flow(self, channel: tuple[Any, ...], kind: Kind, delta: dict[str, Any] | None) -> None:
-        """*delta* is None where the text stands in the choice itself."""
-        filled = [""] if delta is None else [field for field, value in delta.items() if value and field != "role"]
-        is_plain = delta is None or (
-            len(filled) == 1 and type(delta[filled[0]]) is str and delta.keys() <= _PLAIN_FIELDS
-        )
-        if is_plain and channel[0] in ("text", "reasoning") and (decode := _FLOW_DECODERS.get(filled[0])):
-            self.flowing, self._flowing_kind, self._decode_flow = channel, kind, decode
 
     def _read_delta(self, delta: dict[str, Any], index: object, pieces: list[Piece]) -> Kind:
         has_text = has_more = reasons = False

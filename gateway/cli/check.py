@@ -11,6 +11,7 @@ from gateway.config.load import load_config
 from gateway.config.routes import RouteTable
 from gateway.config.settings import DEFAULT_ROUTE, ProcessSettings, RouteSettings, show_setting
 from gateway.config.sources import Given, ignored_variables
+from gateway.guards.buffers import BufferPool
 from gateway.upstream.transport import PooledTransport
 
 
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 async def _check_transport(routes: RouteTable) -> None:
     """Making one reads the proxy and certificate variables as `serve` does, and connects to nothing."""
-    await PooledTransport(routes).aclose()
+    await PooledTransport(routes, BufferPool()).aclose()
 
 
 def _rows(settings: BaseModel, names: Iterable[str], given: dict[str, Given]) -> list[str]:

@@ -1,13 +1,13 @@
 """Counts the bytes that all requests hold in memory against one limit."""
 
-from gateway.config.values import show_size
+from gateway.config.values import OFF, show_size
 from gateway.model.codes import Refusal
 
 
 class BufferPool:
-    def __init__(self, *, limit_bytes: float, buffer_limit_bytes: float) -> None:
-        self.limit_bytes = limit_bytes
-        self.buffer_limit_bytes = buffer_limit_bytes
+    def __init__(self) -> None:
+        # For all holders together, and for one.
+        self.limit_bytes = self.buffer_limit_bytes = OFF
         self.used_bytes = 0
 
     @property

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from gateway.config.addresses import Address
 from gateway.config.load import Config
+from gateway.guards.buffers import BufferPool
 from gateway.server.app import App
 from gateway.server.client_timeouts import ClientTimeouts
 from gateway.server.connection import ServerContext
@@ -48,8 +49,9 @@ async def running_gateway(
         addresses = [Address(*listener.getsockname()[:2]) for listener in sockets]
         telemetry = Telemetry(config, environment, log_descriptor)
         stack.callback(telemetry.close)
-        transport = await stack.enter_async_context(PooledTransport(config.routes))
-        proxy = Proxy(config, transport, telemetry)
+        buffers = BufferPool()
+        transport = await stack.enter_async_context(PooledTransport(config.routes, buffers))
+        proxy = Proxy(config, transport, buffers, telemetry)
         overload = Overload(
             lambda reason: telemetry.log.logger.warning("overloaded", reason=reason), transport.close_idle
         )
@@ -57,7 +59,7 @@ async def running_gateway(
         stack.callback(asyncio.create_task(overload.watch()).cancel)
         app = App(proxy, overload, admin_port=addresses[1].port if process.admin_listen else None)
         # uvicorn's own Server would answer SIGTERM by cutting streams unannounced.
-        connections = Connections(ServerContext(app.answer, app.operations, proxy.buffers, overload), sockets, timeouts)
+        connections = Connections(ServerContext(app.answer, app.operations, buffers, overload), sockets, timeouts)
         stack.callback(asyncio.create_task(connections.sweep()).cancel)
         reloader = Reloader(proxy, transport)
         stack.callback(asyncio.create_task(reloader.follow_secret_files()).cancel)

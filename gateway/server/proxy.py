@@ -22,12 +22,11 @@ _SHUTTING_DOWN = own_failure("shutting_down", "the gateway is stopping; GATEWAY_
 
 
 class Proxy:
-    def __init__(self, config: Config, transport: Transport, telemetry: Telemetry) -> None:
-        process = config.process
-        self.buffers = BufferPool(limit_bytes=process.max_buffered_bytes, buffer_limit_bytes=process.max_body_bytes)
-        self.resources = Resources(transport, self.buffers)
+    def __init__(self, config: Config, transport: Transport, buffers: BufferPool, telemetry: Telemetry) -> None:
+        self.buffers = buffers
+        self.resources = Resources(transport, buffers)
         self.telemetry = telemetry
-        self.snapshot, self.access = Snapshot(config), Access(config)
+        self._adopt(Snapshot(config))
         self.running: set[Delivery] = set()
         self.is_ready = self.accepts_requests = True
 
@@ -37,7 +36,10 @@ class Proxy:
 
     def reconfigure(self, config: Config) -> None:
         """Running requests finish on the settings that they began with."""
-        self.snapshot, self.access = Snapshot(config, self.snapshot), Access(config)
+        self._adopt(Snapshot(config, self.snapshot))
+
+    def _adopt(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.access = snapshot, Access(config := snapshot.config)
         self.buffers.limit_bytes = config.process.max_buffered_bytes
         self.buffers.buffer_limit_bytes = config.process.max_body_bytes
 

@@ -5,6 +5,7 @@ import contextlib
 import socket
 from typing import Protocol, cast
 
+from gateway.upstream.backlog import Backlog
 from gateway.upstream.read_quota import ReadQuota
 from gateway.upstream.response_parser import ResponseParser
 from gateway.upstream.tls import RECORD_BYTES, TlsSession
@@ -20,14 +21,26 @@ class Reader(Protocol):
 
 
 class Connection(asyncio.Protocol):
-    __slots__ = ("_drained", "_is_paused", "_quota", "_spare", "_tls", "idle_since", "parser", "reader", "transport")
+    __slots__ = (
+        "_backlog",
+        "_drained",
+        "_is_paused",
+        "_quota",
+        "_spare",
+        "_tls",
+        "idle_since",
+        "parser",
+        "reader",
+        "transport",
+    )
 
     transport: asyncio.Transport
     parser: ResponseParser
 
-    def __init__(self, tls: TlsSession | None, quota: ReadQuota) -> None:
+    def __init__(self, tls: TlsSession | None, quota: ReadQuota, backlog: Backlog) -> None:
         self._tls = tls
         self._quota = quota
+        self._backlog = backlog
         self._is_paused = False
         self._drained: asyncio.Future[None] | None = None
         self._spare: socket.socket | None = None
@@ -45,7 +58,7 @@ class Connection(asyncio.Protocol):
         if tls := self._tls:
             data = tls.decrypt(data)
         if not data:
-            self.write()  # TLS may have an answer of its own to give.
+            self.write(b"")  # TLS may have an answer of its own to give.
         elif self.reader:
             self.reader.feed(data)
         else:
@@ -55,10 +68,12 @@ class Connection(asyncio.Protocol):
 
     def pause_reading(self) -> None:
         self._is_paused = True
+        self._backlog.add(self.transport)
         self.transport.pause_reading()
 
     def resume_reading(self) -> None:
         self._is_paused = False
+        self._backlog.remove(self.transport)
         self.transport.resume_reading()
 
     def sit_out(self, sits_out: bool) -> None:
@@ -85,6 +100,7 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         self.reader = None
+        self._backlog.remove(self.transport)
         self.close_spare()
         self.transport.abort()  # A graceful close waits for a peer that may never read.
 

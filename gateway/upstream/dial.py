@@ -12,6 +12,7 @@ import socket
 import ssl
 import threading
 import time
+from collections.abc import Callable
 
 import aiohappyeyeballs
 import httpx
@@ -19,7 +20,6 @@ import httpx
 from gateway.config.values import OFF
 from gateway.upstream.connection import READ_BYTES, Connection
 from gateway.upstream.contract import Misconfigured, OutOfDescriptors
-from gateway.upstream.read_quota import ReadQuota
 from gateway.upstream.response_parser import ResponseParser
 from gateway.upstream.tls import TlsSession
 
@@ -66,9 +66,13 @@ class _Resolver:
 
 class Dialler:
     def __init__(
-        self, origin: httpx.URL, proxy: httpx.URL | None, trust: ssl.SSLContext | None, quota: ReadQuota
+        self,
+        origin: httpx.URL,
+        proxy: httpx.URL | None,
+        trust: ssl.SSLContext | None,
+        protocol: Callable[[TlsSession | None], Connection],
     ) -> None:
-        self._quota = quota
+        self._protocol = protocol
         self._origin = origin
         self._proxy = proxy
         self._trust = trust
@@ -96,7 +100,7 @@ class Dialler:
                     await _open_tunnel(connected, tls, self._origin, self._proxy)
                 tls = await self._start_tls(connected, self._origin, tls)
             _, connection = await asyncio.get_running_loop().create_connection(
-                lambda: Connection(tls, self._quota), sock=connected
+                lambda: self._protocol(tls), sock=connected
             )
         except BaseException:
             connected.close()

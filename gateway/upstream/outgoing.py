@@ -56,7 +56,7 @@ def build_request(
 
 
 def copied_bytes(request: UpstreamRequest, call: Call) -> int:
-    """How much of its body *request* does not share with the client's."""
+    """How much of its body *request* does not share with the client's: a shared part is a view, or all of it."""
     if not isinstance(request.body, tuple) or request.body[0] is call.content:
         return 0
     return sum(len(part) for part in request.body if isinstance(part, bytes))

@@ -44,7 +44,7 @@ class RoundTrip(FlowingBody):
             connection.write(head, *body)
             if not connection.transport.get_write_buffer_size():
                 return
-            body = ()
+            body = ()  # The event loop has the rest, and the task below only waits for that to go.
         else:
             connection.write(head)
         connection.keep_spare()

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import functools
 import ssl
 
 import httpx
 
 from gateway.config.routes import RouteTable
+from gateway.guards.buffers import BufferPool
 from gateway.upstream import network
+from gateway.upstream.backlog import Backlog
 from gateway.upstream.compression import is_compressed
 from gateway.upstream.connection import Connection
 from gateway.upstream.contract import (
@@ -29,9 +32,9 @@ _PAUSES_FOR_DESCRIPTORS = (0.01, 0.02, 0.04)
 
 
 class _Origin:
-    def __init__(self, url: httpx.URL, proxy: httpx.URL | None, trust: ssl.SSLContext | None, quota: ReadQuota) -> None:
+    def __init__(self, url: httpx.URL, proxy: httpx.URL | None, dialler: Dialler) -> None:
         self.pool = Pool()
-        self.dialler = Dialler(url, proxy, trust, quota)
+        self.dialler = dialler
         self.host_line = b"host: %s\r\n" % url.netloc
         self.target_prefix = self.proxy_line = b""
         if proxy and url.scheme == "http":  # There is no tunnel: the proxy reads each request.
@@ -39,10 +42,10 @@ class _Origin:
 
 
 class PooledTransport(Transport):
-    def __init__(self, routes: RouteTable) -> None:
+    def __init__(self, routes: RouteTable, buffers: BufferPool) -> None:
         self._origins: dict[str, _Origin] = {}
         self._trust: ssl.SSLContext | None = None
-        self._quota = ReadQuota()
+        self._protocol = functools.partial(Connection, quota=ReadQuota(), backlog=Backlog(buffers))
         self.prepare(routes)
 
     def prepare(self, routes: RouteTable) -> None:
@@ -52,7 +55,9 @@ class PooledTransport(Transport):
                 url, proxy = network.origin_url(route), network.find_proxy(route)
                 if url.scheme == "https" or proxy:
                     self._trust = self._trust or network.load_trust()
-                self._origins[route.upstream.origin] = _Origin(url, proxy, self._trust, self._quota)
+                self._origins[route.upstream.origin] = _Origin(
+                    url, proxy, Dialler(url, proxy, self._trust, self._protocol)
+                )
 
     async def handle_async_request(self, request: UpstreamRequest) -> UpstreamResponse:  # type: ignore[override]
         origin = self._origins[request.origin]

@@ -10,8 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from gateway.guards.buffers import BufferPool
 from gateway.server import overload
 from gateway.server.sockets import raise_open_file_limit
+from gateway.upstream.backlog import Backlog
 from gateway.upstream.connection import Connection
 from gateway.upstream.read_quota import ReadQuota
 from tests.support.gateway import eventually, gateway_process
@@ -75,7 +77,7 @@ async def test_upstreams_that_never_rest_do_not_starve_tasks(stack):
 
     for _ in range(1500):
         near, far = socket.socketpair()
-        _, connection = await loop.create_connection(lambda: Connection(None, quota), sock=near)
+        _, connection = await loop.create_connection(lambda: Connection(None, quota, Backlog(BufferPool())), sock=near)
         connection.reader = answer_at_once(stack.enter_context(far))
         stack.callback(connection.close)
         connections.append(connection)

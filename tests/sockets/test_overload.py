@@ -3,7 +3,9 @@
 import asyncio
 import gc
 import os
+import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
@@ -113,14 +115,27 @@ async def test_a_rewritten_body_has_no_second_copy_while_its_answer_is_awaited(s
         assert tracemalloc.get_traced_memory()[0] < 1.5 * len(sent)
 
 
-async def test_a_client_that_stops_reading_a_burst_costs_about_one_read(start_upstream, start_gateway):
-    upstream = await start_upstream(reply(b"".join(chat_chunk(f" {number}") for number in range(30_000)), then=HANG))
+def queued_from(port):
+    """What the kernel has received from *port*, and nobody has read."""
+    rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
+    return sum(int(row[4].partition(":")[2], 16) for row in rows if row[2].endswith(f":{port:04X}"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("then", ["reads", "leaves"])
+async def test_a_client_that_stops_reading_a_burst_costs_one_read_and_the_kernels_queue(
+    start_upstream, start_gateway, then
+):
+    upstream = await start_upstream(reply(b"".join(chat_chunk(f" {number}") for number in range(30_000)) + REST))
     gateway = await start_gateway(upstream=upstream.url)
-    buffers = gateway.running.proxy.buffers
+    buffers, port = gateway.running.proxy.buffers, int(upstream.url.rpartition(":")[2])
     async with connected(gateway, request()) as client:
         await client.first_bytes()
-        await eventually(lambda: buffers.used_bytes > 1000)
-        assert buffers.used_bytes < 400_000
+        await asyncio.sleep(0.3)
+        await eventually(lambda: (queued := queued_from(port)) and 0 < buffers.used_bytes - queued < 400_000)
+        if then == "reads":
+            assert (await client.response()).body.endswith(REST)
+    await eventually(lambda: buffers.used_bytes == 0)
 
 
 async def test_a_closed_connection_is_freed_without_the_collector(stack, start_upstream, start_gateway):

@@ -23,6 +23,7 @@ import pytest
 import trustme
 
 from gateway.config.settings import SettingsError
+from gateway.guards.buffers import BufferPool
 from gateway.upstream import dial
 from gateway.upstream.compression import zstd
 from gateway.upstream.contract import OutOfDescriptors, UpstreamRequest
@@ -152,7 +153,7 @@ class SlowReceiver:
 
 @pytest.fixture
 def transport_to(stack):
-    return lambda url: stack.enter_async_context(PooledTransport(config_of(upstream=url).routes))
+    return lambda url: stack.enter_async_context(PooledTransport(config_of(upstream=url).routes, BufferPool()))
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import httpx
 import respx
 
+from gateway.guards.buffers import BufferPool
 from gateway.server.proxy import Proxy
 from gateway.simulator.wire import WIRES
 from gateway.telemetry.hub import Telemetry
@@ -378,7 +379,7 @@ class VirtualGateway:
         for route, own in scripts.items():
             router.route(host=f"{route}.test").mock(side_effect=self._player(own))
         self.telemetry = _Telemetry(config, {}, log_descriptor)
-        self.proxy = Proxy(config, _RoutedTransport(router), self.telemetry)
+        self.proxy = Proxy(config, _RoutedTransport(router), BufferPool(), self.telemetry)
 
     def _player(self, scripts):
         scripts = list(scripts)

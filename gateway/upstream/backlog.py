@@ -1,0 +1,35 @@
+"""Counts what piles up in the kernel for connections that are not being read. A container is charged for it."""
+
+import asyncio
+import fcntl
+import sys
+import termios
+
+from gateway.guards.buffers import Buffer, BufferPool
+
+_MEASURING_SECONDS = 0.1
+
+
+class Backlog:
+    def __init__(self, buffers: BufferPool) -> None:
+        self._buffers = buffers
+        self._paused: dict[asyncio.Transport, Buffer] = {}
+        self._is_measuring = False
+
+    def add(self, paused: asyncio.Transport) -> None:
+        self._paused.setdefault(paused, Buffer(self._buffers))
+        if not self._is_measuring:
+            self._measure()
+
+    def remove(self, transport: asyncio.Transport) -> None:
+        if charge := self._paused.pop(transport, None):
+            charge.resize(0)
+
+    def _measure(self) -> None:
+        for transport, charge in self._paused.items():
+            if not transport.is_closing():
+                waiting = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.FIONREAD, bytes(4))
+                charge.resize(int.from_bytes(waiting, sys.byteorder))
+        self._is_measuring = bool(self._paused)
+        if self._is_measuring:
+            asyncio.get_running_loop().call_later(_MEASURING_SECONDS, self._measure)

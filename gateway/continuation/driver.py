@@ -99,6 +99,8 @@ class Continuation:
         if self._answer.link_is_joined and self._answer.link_passed_cap:
             what = "a continuation's reasoning passed"
             return self._call.legs[0].limits.breached("response_too_large", what, "max_response_bytes")
+        if self._answer.link_has_huge_event:
+            return own_failure("response_too_large", "a continuation brought an event too large to be joined")
         return link.failure
 
     async def _start_next_link(self) -> bool:

@@ -10,6 +10,7 @@ from gateway.continuation.splice.base import Splicer
 from gateway.continuation.usage import TokenAllowance, sum_usage
 from gateway.dialects.conversation import turns_of
 from gateway.dialects.jsontext import JsonObject, utf8
+from gateway.dialects.reader import HUGE_EVENT_BYTES
 from gateway.model.event import ACTIVITY, EMPTY, REASONING, STRUCTURE, TERMINAL, TEXT, Event
 from gateway.model.failure import Failure
 
@@ -28,6 +29,8 @@ class _Link:
     # Reasoning after the seam.
     dropped_bytes: int = 0
     deltas: int = 0
+    # Its pieces lack its media, so it cannot be written anew.
+    has_huge_event: bool = False
 
 
 class JoinedAnswer:
@@ -73,10 +76,15 @@ class JoinedAnswer:
         return (link.dropped_bytes if self.link_is_joined else link.content_bytes) > self._cap_bytes
 
     @property
+    def link_has_huge_event(self) -> bool:
+        return self._link.has_huge_event
+
+    @property
     def link_is_useless(self) -> bool:
         """Whether reading on could bring nothing for the client."""
         seam = self._link.seam
-        return seam is not None and (seam.lost or self.link_quotes_request or self.link_passed_cap)
+        is_spoiled = self.link_quotes_request or self.link_passed_cap or self.link_has_huge_event
+        return seam is not None and (seam.lost or is_spoiled)
 
     def obstacle(self) -> str | None:
         """What stands in the way of a further link."""
@@ -107,8 +115,10 @@ class JoinedAnswer:
         link, relayed = self._link, []
         self._splicer.learn(events)
         for event in events:
-            if link.seam and self.link_is_useless:
-                break
+            if link.seam:
+                link.has_huge_event |= len(event.raw) > HUGE_EVENT_BYTES
+                if self.link_is_useless:
+                    break
             link.content_bytes += event.size
             link.deltas += bool(event.size)
             link.finish_reason = event.finish_reason or link.finish_reason

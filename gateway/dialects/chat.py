@@ -22,7 +22,7 @@ from gateway.dialects.jsontext import (
     utf8,
 )
 from gateway.dialects.non_answers import TORN_CALL, UNFINISHED, broken_off, looks_like_error, no_answer
-from gateway.dialects.reader import MAX_TRACKED, ChoiceReader
+from gateway.dialects.reader import HUGE_EVENT_BYTES, MAX_TRACKED, ChoiceReader
 from gateway.dialects.token_fields import TokenFields
 from gateway.model.event import ACTIVITY, EMPTY, REASONING, STRUCTURE, TERMINAL, TEXT, Event, Kind, Piece
 
@@ -65,6 +65,8 @@ class ChatReader(ChoiceReader):
         super().__init__(content_type)
         # The id and the name last seen for each choice and call number.
         self._labels: dict[tuple[object, int | None], tuple[str, str]] = {}
+        # The choices that have had content.
+        self._begun: set[object] = set()
         # The last chunk, if it brought neither content nor a finish.
         self._idle_chunk = b""
 
@@ -102,10 +104,17 @@ class ChatReader(ChoiceReader):
             return self.failed(broken_off(as_text(error)))
         if choices is None and (not value.usage or looks_like_error(loads_if_modest(_payload_of(raw)))):
             return None
-        if name is not BARE and not self.recognised and choices and all(map(_is_whole, choices)):
+        if name is not BARE and choices and all(map(self._is_whole, choices)) and len(raw) <= HUGE_EVENT_BYTES:
             # SDKs would find no delta in it.
-            raw = _as_event(SseFramer().fields(raw)[1], has_messages=True) or raw
+            raw = _as_event(SseFramer().fields(raw)[1].lstrip(), has_messages=True) or raw
+            choices = [msgspec.structs.replace(choice, delta=None) for choice in choices]
         return self._read_chunk(raw, name, choices or [], value.usage)
+
+    def _is_whole(self, choice: _Choice) -> bool:
+        """After deltas, a message only repeats them."""
+        return bool(choice.finish_reason and choice.message) and not (
+            choice.delta or (choice.index or 0) in self._begun
+        )
 
     def _read_chunk(self, raw: bytes, name: bytes, choices: list[_Choice], usage: Any) -> Event:
         kind = EMPTY
@@ -123,6 +132,8 @@ class ChatReader(ChoiceReader):
             found = self._read_delta(delta or {"content": choice.text}, index, pieces)
             if found > kind:
                 kind = found
+            if found and len(self._begun) < MAX_TRACKED:
+                self._begun.add(index)
             if choice.error:
                 return self.failed(read_error({"error": choice.error}))
             if choice.finish_reason:
@@ -216,10 +227,6 @@ class CompletionsReader(ChatReader):
         return super().read_other(raw, name, payload)
 
 
-def _is_whole(choice: _Choice) -> bool:
-    return bool(choice.message and choice.finish_reason) and choice.delta is None
-
-
 def _payload_of(raw: bytes) -> bytes:
     return raw[raw.find(b"{") :]
 
@@ -245,10 +252,12 @@ def _as_event(document: bytes, *, has_messages: bool) -> bytes | None:
     choices = [JsonObject({"index": msgspec.Raw(b"%d" % n)} | fields) for n, fields in enumerate(listed)]
     for choice in choices if has_messages else ():
         chunk.set("object", "chat.completion.chunk")
-        delta = JsonObject.of(choice.fields.pop("message", b"{}")) or JsonObject({})
+        choice.fields["delta"] = choice.fields.pop("message", msgspec.Raw(b"{}"))
+        delta = JsonObject.of(choice.fields["delta"]) or JsonObject({})
         if calls := as_dicts(loads_or_none(delta.fields.get("tool_calls", b""))):
             delta.set("tool_calls", [call | {"index": number} for number, call in enumerate(calls)])
-        choice.set("delta", delta)
+        if calls or not delta.fields:
+            choice.set("delta", delta)
     chunk.set("choices", [choice.fields for choice in choices])
     return b"data: %s\n\n" % on_one_line(chunk.encode())
 

@@ -20,10 +20,13 @@ from gateway.model.failure import Failure
 MAX_TRACKED = 4096
 # A model writes a few bytes at a time. Base64 that comes this much at once was put there by a server.
 MEDIA_BYTES = 1024
+# Only media makes an event this large. It is read without that, and never rewritten: each copy would count.
+HUGE_EVENT_BYTES = 16 * 1024 * 1024
 # What the commonest events carry.
 ShortText = Annotated[str, msgspec.Meta(min_length=1, max_length=MEDIA_BYTES - 1)]
 _BASE64 = re.compile(r"[A-Za-z0-9+/=]*")
 _DATA_URL = re.compile(rf";base64,({_BASE64.pattern})")
+_DATA_URL_IN_JSON = re.compile(rb";base64,([A-Za-z0-9+/=]*+(?:\\/[A-Za-z0-9+/=]*+)*+)")
 _PINGS = ("ping", "keepalive")
 
 
@@ -86,16 +89,17 @@ class Reader(ABC):
         return self.event(raw, EMPTY)
 
     def read(self, raw: bytes, name: bytes, payload: bytes) -> Event:
+        readable = payload if len(payload) <= HUGE_EVENT_BYTES else _without_bulk(payload)
         try:
             try:
-                value = self.decoder.decode(payload)
+                value = self.decoder.decode(readable)
             except NOT_JSON:
                 if not payload:
                     self.saw_lone_name |= bool(name)
                     return self.event(raw, EMPTY)
                 if payload.startswith(b"[DONE]"):
                     return self.done(raw)
-                value = decode_leniently(self.decoder, payload)
+                value = decode_leniently(self.decoder, readable)
             if not value.error and name != b"error" and (event := self.interpret(raw, name, value)):
                 return event
         except NOT_JSON:
@@ -185,6 +189,16 @@ class ChoiceReader(Reader):
 def counted_bytes(text: str) -> int:
     size = len(text) if text.isascii() else len(utf8(text))
     return size if size < MEDIA_BYTES else size - _media_in(text, goes_on=False)[0]
+
+
+def _without_bulk(payload: bytes) -> bytes:
+    """Keeps enough of each data URL to show that it is media. Beside one emoji, a string takes four bytes a letter."""
+    parts, start, view = [], 0, memoryview(payload)
+    for url in _DATA_URL_IN_JSON.finditer(payload):
+        if url.end() - url.start(1) > MEDIA_BYTES:
+            parts += [view[start : url.start(1)], memoryview(b"A" * MEDIA_BYTES)]
+            start = url.end()
+    return b"".join([*parts, view[start:]]) if parts else payload
 
 
 def _media_in(text: str, *, goes_on: bool) -> tuple[int, bool]:

@@ -20,6 +20,7 @@ import trustme
 from gateway.config import values
 from gateway.server.sockets import raise_open_file_limit
 from tests.support.deployments import DEPLOY, resources_of
+from tests.support.events import whole
 from tests.support.gateway import eventually, gateway_process
 from tests.support.upstream import DONE, HANG, chat_chunk, json_reply, reply, sse
 from tests.support.wire_client import STREAMED, WHOLE, connected, exchange, request
@@ -88,8 +89,9 @@ async def test_480_clients_stop_reading(stack, start_sidecar, start_upstream):
     served = [client for client in clients if client.responses[0].status == 200]
     print(f"{len(served)} were served")
     assert {client.responses[0].code for client in clients if client not in served} <= {"overloaded"}
-    assert len(served) > len(clients) / 2
-    for client in served[::60]:
+    # Each holds up to a megabyte, most of it in the kernel.
+    assert len(served) > 100
+    for client in served[::20]:
         assert (await client.response()).body == answer
 
 
@@ -123,6 +125,17 @@ async def test_many_large_requests_at_once(start_sidecar, start_upstream, settin
     )
     await assert_within_limit(gateway)
     assert statuses[200] and statuses.keys() <= {200, 503}
+
+
+@pytest.mark.parametrize("form", ["delta", "message in an event", "document", "document for a stream"])
+async def test_a_60_mb_image_beside_an_emoji(start_sidecar, start_upstream, form):
+    image = "A" * 60_000_000
+    document = whole("chat", text := f"\N{ROCKET} ![](data:image/png;base64,{image})")
+    answers = {"delta": chat_chunk(text, "stop") + DONE, "message in an event": sse(document) + DONE}
+    gateway = await start_sidecar((await start_upstream(reply(answers.get(form) or json.dumps(document).encode()))).url)
+    response = await exchange(gateway, request(WHOLE if form == "document" else STREAMED))
+    await assert_within_limit(gateway)
+    assert (response.status, image.encode() in response.body) == (200, True)
 
 
 async def while_timing_probes(gateway, work):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from gateway.dialects.jsontext import JsonObject
 from tests.support.apis import APIS
 from tests.support.decoding import dialect_of, run_decoder
-from tests.support.events import ending, opening, typed, whole
+from tests.support.events import ending, opening, text, typed, whole
 from tests.support.upstream import sse
 
 SIZE = 6_000_000
@@ -79,9 +79,21 @@ def test_log_probabilities_are_skipped(api, stream, logprob):
     if stream and api == "responses":
         body = b"".join([*opening(api), typed("response.completed", response=document)])
     elif stream:
+        holder[0]["delta"] = holder[0].pop("message")
         body = b"".join([sse(document), *ending(api)])
     body = body.replace(b'"@"', many(b'{"token":"a","logprob":%s,"bytes":[97]}' % logprob))
     reads = [body[start : start + 2**16] for start in range(0, len(body), 2**16)]
     (events, decoder), peak = with_peak(lambda: run_decoder(dialect_of(api, stream=stream), reads, stream=stream))
     assert (decoder.complete, sum(event.size for event in events)) == (True, 2)
     assert peak < 3.6 * len(body)
+
+
+@pytest.mark.parametrize("slash", [b"/", b"\\/"])
+@pytest.mark.parametrize("api", APIS)
+def test_a_huge_image_is_relayed_and_not_counted_nor_built(api, slash):
+    words = "\N{ROCKET} ![](data:image/png;base64,%s) done"
+    event = text(api, words % "IMAGE").replace(b"IMAGE", (b"AbC" * 20 + slash) * 300_000)
+    events, decoder = run_decoder(dialect_of(api), [*opening(api), event, *ending(api)])
+    assert decoder.complete and event in [each.raw for each in events]
+    assert sum(each.size for each in events) == len((words % "").encode())
+    assert sum(len(piece) for each in events for _, piece in each.pieces) < 10_000

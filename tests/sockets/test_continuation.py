@@ -261,6 +261,15 @@ async def test_other_endings_get_no_link(simulator, start_gateway, http, api, st
     assert (simulator.request_count, await skipped(gateway)) == (1, reason)
 
 
+@both_apis
+@pytest.mark.parametrize(("size", "is_joined"), [(2_000_000, True), (17_000_000, False)])
+async def test_an_image_in_a_link_arrives_whole_or_fails_loudly(start_upstream, start_gateway, api, size, is_joined):
+    image = f" ![](data:image/png;base64,{'A' * size})"
+    upstream = await start_upstream(says(api, FIRST, finish="length"), says(api, TAIL + REST, image, finish="stop"))
+    outcome = await ask(await start_gateway(upstream=upstream.url, continue_on=BOTH), api)
+    assert (outcome.text == FIRST + REST + image * is_joined, bool(outcome.error)) == (True, not is_joined)
+
+
 async def test_nothing_follows_a_finish_reason_that_the_client_has(start_upstream, start_gateway, http):
     upstream = await start_upstream(reply(chat_chunk(FIRST), chat_chunk(finish_reason="length"), chat_chunk(" more")))
     gateway = await start_gateway(upstream=upstream.url, continue_on=BOTH)

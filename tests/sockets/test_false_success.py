@@ -142,13 +142,30 @@ async def test_a_whole_answer_to_a_streaming_request_is_generated_once(ask, driv
 
 
 @pytest.mark.parametrize("mode", ["iterator", "helper"])
-@pytest.mark.parametrize("wrapping", [b"data: %s\n\n", b"id: 1\r\ndata:%s\r\n\r\n", b": working\n\ndata: %s\n\n"])
+@pytest.mark.parametrize("wrapping", [b"data: %s\n\n", b"id: 1\r\ndata:  %s\r\n\r\n", b": working\n\ndata: %s\n\n"])
 @pytest.mark.parametrize("after", [b"", DONE])
 async def test_a_whole_answer_inside_one_event_becomes_a_chunk(ask, mode, wrapping, after):
     outcome, requests = await ask(
         Driver("chat", mode), reply(wrapping % json.dumps(whole("chat", "Hi")).encode(), after)
     )
     assert (outcome.text, outcome.error, requests) == ("Hi", None, 1)
+
+
+@pytest.mark.parametrize(
+    ("before", "changes", "expected"),
+    [
+        (chat_chunk({"role": "assistant"}), {}, "Hi"),
+        (b"", {"delta": {}}, "Hi"),
+        (chat_chunk("Hi"), {"delta": {}}, "Hi"),
+        (chat_chunk("H"), {"delta": {"content": "i"}}, "Hi"),
+        (chat_chunk("Other ", "stop"), {"index": 1}, "Other Hi"),
+    ],
+    ids=["after-an-opening", "beside-an-empty-delta", "repeating-the-deltas", "beside-a-delta", "second-choice"],
+)
+async def test_a_message_counts_only_for_a_choice_that_had_no_delta(ask, before, changes, expected):
+    (document := whole("chat", "Hi"))["choices"][0] |= changes
+    outcome, requests = await ask(Driver("chat", "iterator"), reply(before, framed("chat", document), DONE))
+    assert (outcome.text, outcome.error, requests) == (expected, None, 1)
 
 
 async def test_a_whole_answer_keeps_its_calls_and_usage_as_a_stream(ask):

@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from gateway.dialects.jsontext import JsonObject
-from gateway.model.event import Event
+from gateway.dialects.jsontext import JsonObject, utf8
+from gateway.dialects.reader import counted_bytes
+from gateway.model.event import MEDIA, Event
 
 
 class Splicer(ABC):
@@ -37,3 +38,10 @@ class Splicer(ABC):
     @abstractmethod
     def rewrite(self, event: Event, text: str, usage: dict[str, Any]) -> list[Event]:
         """A link's event with *text* and *usage* in place of its own, and without reasoning or opening."""
+
+
+def with_text(event: Event, index: int, text: str) -> Event:
+    """*event* as one that adds *text* to the choice or block *index*. Media in it counts as it does anywhere."""
+    event.size, piece = counted_bytes(text), (("text", index), text)
+    event.pieces = [piece] if event.size == len(utf8(text)) else [MEDIA, piece]
+    return event

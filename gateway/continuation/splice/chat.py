@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gateway.continuation.splice.base import Splicer
+from gateway.continuation.splice.base import Splicer, with_text
 from gateway.dialects.chat import LABELS, REASONING_FIELDS
 from gateway.dialects.framing import SseFramer, encode_event
 from gateway.dialects.jsontext import JsonObject, as_dict, as_dicts, dumps, loads_or_none, strings_in, utf8
@@ -70,7 +70,7 @@ class ChatSplicer(Splicer):
         delta = {"role": "assistant", "content": text} if self._owes_role else {"content": text}
         self._owes_role = False
         raw = self._encode({"choices": [{"index": 0, "delta": delta, "finish_reason": None}]})
-        return Event(raw, TEXT, len(utf8(text)), [(("text", 0), text)])
+        return with_text(Event(raw, TEXT), 0, text)
 
     def _without_text(self, event: Event, usage: dict[str, Any]) -> Event | None:
         chunk = _document(event)

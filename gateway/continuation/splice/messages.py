@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from gateway.continuation.splice.base import Splicer
+from gateway.continuation.splice.base import Splicer, with_text
 from gateway.dialects.framing import SseFramer
-from gateway.dialects.jsontext import JsonObject, as_dict, as_int, as_text, loads_or_none, utf8
+from gateway.dialects.jsontext import JsonObject, as_dict, as_int, as_text, loads_or_none
 from gateway.dialects.messages import THINKING, Position, encode_block_event, encode_typed
 from gateway.model.event import ACTIVITY, STRUCTURE, TEXT, Event, Kind
 
@@ -39,7 +39,7 @@ class MessagesSplicer(Splicer):
         events = []
         if text:
             events = self._extend_text({"type": "text_delta", "text": text}, TEXT)
-            events[-1].size, events[-1].pieces = len(utf8(text)), [(("text", self._position.block), text)]
+            events[-1] = with_text(events[-1], self._position.block, text)
         name, payload = SseFramer().fields(event.raw)
         document = as_dict(loads_or_none(payload or b""))
         index = as_int(document.get("index"))

@@ -111,10 +111,10 @@ class ChatReader(ChoiceReader):
         return self._read_chunk(raw, name, choices or [], value.usage)
 
     def _is_whole(self, choice: _Choice) -> bool:
-        """After deltas, a message only repeats them."""
-        return bool(choice.finish_reason and choice.message) and not (
-            choice.delta or (choice.index or 0) in self._begun
-        )
+        """After deltas, a message only repeats them, even if the server numbers its choice differently."""
+        if choice.delta or not (choice.finish_reason and choice.message):
+            return False
+        return (choice.index or 0) not in self._begun and all(map(self.choices.get, self._begun))
 
     def _read_chunk(self, raw: bytes, name: bytes, choices: list[_Choice], usage: Any) -> Event:
         kind = EMPTY

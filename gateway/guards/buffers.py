@@ -9,6 +9,8 @@ class BufferPool:
         # For all holders together, and for one.
         self.limit_bytes = self.buffer_limit_bytes = OFF
         self.used_bytes = 0
+        # The part of that which lies in the kernel's queues.
+        self.queued_bytes = 0
 
     @property
     def is_full(self) -> bool:
@@ -39,9 +41,15 @@ class Buffer:
 
     def hold_response(self, size: int) -> None:
         self._check(size, "response_too_large", "a response, event or opening that has to be held whole")
-        # Half an ordinary event always fits: a full pool turns new work away, not running streams.
+        # A full pool turns new work away, not running streams: half an ordinary event always fits, and what the
+        # kernel queues for other clients, which nothing can refuse, takes no room from a larger one.
         if size > max(self.size, 256 * 1024):
-            self._check_pool(size)
+            self._check_pool(size - self._pool.queued_bytes)
+        self.resize(size)
+
+    def note_queued(self, size: int) -> None:
+        """For a buffer that stands for a queue in the kernel."""
+        self._pool.queued_bytes += size - self.size
         self.resize(size)
 
     def resize(self, size: int) -> None:

@@ -23,13 +23,13 @@ class Backlog:
 
     def remove(self, transport: asyncio.Transport) -> None:
         if charge := self._paused.pop(transport, None):
-            charge.resize(0)
+            charge.note_queued(0)
 
     def _measure(self) -> None:
         for transport, charge in self._paused.items():
             if not transport.is_closing():
                 waiting = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.FIONREAD, bytes(4))
-                charge.resize(int.from_bytes(waiting, sys.byteorder))
+                charge.note_queued(int.from_bytes(waiting, sys.byteorder))
         self._is_measuring = bool(self._paused)
         if self._is_measuring:
             asyncio.get_running_loop().call_later(_MEASURING_SECONDS, self._measure)

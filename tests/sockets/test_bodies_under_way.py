@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import trustme
 
+import gateway as gateway_package
 from tests.support.gateway import eventually
 from tests.support.upstream import HANG
 from tests.support.wire_client import STREAMED, connected, exchange, request
@@ -26,8 +27,10 @@ def sockets():
     return sum(descriptor.is_socket() for descriptor in Path("/proc/self/fd").iterdir())
 
 
-def bytes_in_large_blocks():
-    return sum(trace.size for trace in tracemalloc.take_snapshot().traces if trace.size > 300_000)
+def large_blocks():
+    """The gateway's. In a process that has run many tests, the interpreter's own tables grow as large."""
+    own = tracemalloc.Filter(True, str(Path(gateway_package.__file__).parent / "*"))
+    return [trace for trace in tracemalloc.take_snapshot().filter_traces([own]).traces if trace.size > 300_000]
 
 
 @pytest.fixture(params=SIZES)
@@ -60,7 +63,8 @@ def deaf(stack):
 async def assert_all_is_freed(gateway):
     await gateway.log_lines()
     timers = gateway.running.proxy.resources.timers
-    await eventually(lambda: not (bytes_in_large_blocks() or timers._deferred or timers._running))
+    await eventually(lambda: not large_blocks())
+    await eventually(lambda: not (timers._deferred or timers._running))
 
 
 @pytest.mark.parametrize("ceiling", CEILINGS)
@@ -73,7 +77,7 @@ async def test_a_body_that_is_stuck_on_its_way(start_gateway, deaf, sent, ending
     async with connected(gateway, sent) as client:
         with (await loop.sock_accept(deaf))[0] as accepted:
             await loop.sock_recv(accepted, 1)
-            assert bytes_in_large_blocks()
+            assert large_blocks()
             if ending == "client leaves":
                 client.close()
             elif ending == "upstream resets":

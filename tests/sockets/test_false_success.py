@@ -157,10 +157,18 @@ async def test_a_whole_answer_inside_one_event_becomes_a_chunk(ask, mode, wrappi
         (chat_chunk({"role": "assistant"}), {}, "Hi"),
         (b"", {"delta": {}}, "Hi"),
         (chat_chunk("Hi"), {"delta": {}}, "Hi"),
+        (chat_chunk("Hi"), {"delta": {}, "index": 1}, "Hi"),
         (chat_chunk("H"), {"delta": {"content": "i"}}, "Hi"),
         (chat_chunk("Other ", "stop"), {"index": 1}, "Other Hi"),
     ],
-    ids=["after-an-opening", "beside-an-empty-delta", "repeating-the-deltas", "beside-a-delta", "second-choice"],
+    ids=[
+        "after-an-opening",
+        "beside-an-empty-delta",
+        "repeating-the-deltas",
+        "renumbered",
+        "beside-a-delta",
+        "second-choice",
+    ],
 )
 async def test_a_message_counts_only_for_a_choice_that_had_no_delta(ask, before, changes, expected):
     (document := whole("chat", "Hi"))["choices"][0] |= changes

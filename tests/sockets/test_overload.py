@@ -138,6 +138,22 @@ async def test_a_client_that_stops_reading_a_burst_costs_one_read_and_the_kernel
     await eventually(lambda: buffers.used_bytes == 0)
 
 
+async def test_stalled_readers_turn_newcomers_away_and_cut_no_running_answer(stack, start_upstream, start_gateway):
+    image = chat_chunk(f"![](data:image/png;base64,{'A' * 600_000})", "stop") + DONE
+    burst = b"".join(chat_chunk(f" {number}") for number in range(30_000))
+    upstream = await start_upstream(reply(FIRST, is_full := asyncio.Event(), image), reply(burst, then=HANG))
+    gateway = await start_gateway(upstream=upstream.url, max_buffered_bytes="12MiB")
+    running = await stack.enter_async_context(connected(gateway, request()))
+    await running.first_bytes()
+    for _ in range(60):
+        await (stalled := await stack.enter_async_context(connected(gateway, request()))).first_bytes()
+        if stalled.responses[0].status == 503:
+            break
+        await asyncio.sleep(0.05)
+    is_full.set()
+    assert (stalled.responses[0].status, (await running.response()).body == FIRST + image) == (503, True)
+
+
 async def test_a_closed_connection_is_freed_without_the_collector(stack, start_upstream, start_gateway):
     gateway = await start_gateway(upstream=(await start_upstream(reply(FIRST, REST))).url)
     gc.disable()

@@ -206,3 +206,5 @@ def _child(holder: JsonObject, name: str) -> JsonObject | None:
     except RecursionError:
         # The body as a whole was parsed with a little more stack to spare.
         raise Refusal("invalid_request", "the request body is nested too deeply") from None
+    except NOT_JSON:
+        raise Refusal("invalid_request", f"{name} cannot be read") from None

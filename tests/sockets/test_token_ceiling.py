@@ -298,3 +298,18 @@ def test_zero_is_lowered_only_where_it_means_no_limit(upstream, limit):
 
 def test_a_limit_of_zero_is_a_limit():
     assert requested_limit(JsonObject.parse(b'{"max_tokens":0,"n_predict":null}'), Chat.token_fields) == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "field"), [(GEMINI, b"generationConfig"), ("/api/chat", b"options"), (MESSAGES, b"thinking")]
+)
+@pytest.mark.parametrize(
+    "inner",
+    [b'{"NaN":NaN}', b'{"a":"\xff"}', b"{%s}" % b",".join(b'"a long name %d":0' % n for n in range(5000))],
+    ids=["a-name-like-nan", "not-utf-8", "too-many-fields"],
+)
+async def test_a_nested_object_that_cannot_be_read_is_refused_by_name(behind, path, field, inner):
+    received = await behind(max_output_tokens=100)
+    body = b'{"padding":"%s","max_tokens":5000,"%s":%s}' % (b"a" * 70_000, field, inner)
+    assert await received(path, body) == REFUSED
+    assert f"{field.decode()} cannot be read" in received.error

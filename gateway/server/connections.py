@@ -20,9 +20,17 @@ class Connections:
         self._context = context
         self._proxy_port = sockets[0].getsockname()[1]
         self._listeners = [
-            Listener(each, lambda: ClientConnection(context), context.overload.run_out_of_descriptors)
+            Listener(
+                each,
+                lambda: ClientConnection(context),
+                self._spare_descriptors,
+                context.overload.run_out_of_descriptors,
+            )
             for each in sockets
         ]
+
+    def _spare_descriptors(self) -> int:
+        return self._context.overload.spare_descriptors(len(self._context.connections), len(self._context.tasks))
 
     def _open(self) -> list[ClientConnection]:
         return [connection for connection in self._context.connections if isinstance(connection, ClientConnection)]

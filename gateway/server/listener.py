@@ -9,7 +9,11 @@ from collections.abc import Callable
 from gateway.server.sockets import BACKLOG
 
 # A burst is in within a few turns, and no turn keeps running streams waiting for long.
-_ACCEPTS_PER_TURN = 128
+_MOST_PER_TURN = 128
+# A connection takes four turns to ask for its second descriptor. A burst that got all of them could only be refused.
+_ROOM_PER_ACCEPT = 8
+# With no room, probes and refusals still get through.
+_FEWEST_PER_TURN = 8
 _RETRY_SECONDS = 0.05
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 # Left alone, the kernel queues megabytes for a client that has stopped reading, out of the container's memory.
@@ -20,12 +24,17 @@ _TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
 
 class Listener:
     def __init__(
-        self, listening: socket.socket, protocol: Callable[[], asyncio.Protocol], on_exhausted: Callable[[], None]
+        self,
+        listening: socket.socket,
+        protocol: Callable[[], asyncio.Protocol],
+        spare_descriptors: Callable[[], int],
+        on_exhausted: Callable[[], None],
     ) -> None:
         # Connections that are accepted, and that their protocol has yet to hear of.
         self.arriving: set[asyncio.Task[object]] = set()
         self._socket = listening
         self._protocol = protocol
+        self._spare_descriptors = spare_descriptors
         self._on_exhausted = on_exhausted
         self._loop = asyncio.get_running_loop()
         listening.setblocking(False)
@@ -45,7 +54,11 @@ class Listener:
 
     def _watch(self) -> None:
         if self._is_open():
-            self._loop.add_reader(self._socket.fileno(), self._accept, _ACCEPTS_PER_TURN)
+            self._loop.add_reader(self._socket.fileno(), self._accept_some)
+
+    def _accept_some(self) -> None:
+        room = self._spare_descriptors() - len(self.arriving)
+        self._accept(min(max(room // _ROOM_PER_ACCEPT, _FEWEST_PER_TURN), _MOST_PER_TURN))
 
     def _accept(self, most: int) -> None:
         for _ in range(most):

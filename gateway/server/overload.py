@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import resource
+import sys
 import time
 from collections.abc import Callable
 
@@ -34,7 +35,7 @@ class Overload:
         self._warned_at = -math.inf
         self._reserve: list[int] = []
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._sockets_limit = math.inf if limit == resource.RLIM_INFINITY else limit - _OTHER_DESCRIPTORS
+        self._sockets_limit = sys.maxsize if limit == resource.RLIM_INFINITY else limit - _OTHER_DESCRIPTORS
         self._no_descriptors = f"the gateway is near its limit of {limit} open files; raise it with `ulimit -n`"
         self._fill_reserve()
 
@@ -42,9 +43,13 @@ class Overload:
         """Whether they ran short lately, so that none should be spent on an idle connection."""
         return time.monotonic() < self._short_until
 
+    def spare_descriptors(self, connections: int, running: int) -> int:
+        """Each *running* request needs a socket to its upstream."""
+        return self._sockets_limit - connections - running
+
     def reason(self, connections: int, running: int) -> str | None:
-        """Why a new request is to be refused, if it is. Each *running* one needs a socket to its upstream."""
-        if connections + running >= self._sockets_limit or not self._reserve:
+        """Why a new request is to be refused, if it is."""
+        if self.spare_descriptors(connections, running) <= 0 or not self._reserve:
             self._note_shortage()
             return self._no_descriptors
         if self._is_saturated and running >= _CROWD:

@@ -75,7 +75,7 @@ async def test_probes_are_answered_and_streams_finish(stack, count, must_refuse)
     raise_open_file_limit()
     streams = []
     listening = socket.create_server(("127.0.0.1", 0), backlog=4096)
-    stack.callback(Listener(listening, lambda: Provider(streams, count), pytest.fail).close)
+    stack.callback(Listener(listening, lambda: Provider(streams, count), lambda: sys.maxsize, pytest.fail).close)
     url = f"http://127.0.0.1:{listening.getsockname()[1]}"
     gateway = await stack.enter_async_context(gateway_process(upstream=url))
     clients = []

@@ -129,20 +129,25 @@ async def test_neither_a_burst_nor_a_pause_is_taken_for_saturation(stack, start_
     assert (await exchange(gateway, request())).status == 200
 
 
-@pytest.mark.parametrize(("limit", "streams"), [(200, 110), (1024, 520), (200, 600)])
-async def test_more_streams_than_descriptors(stack, start_upstream, limit, streams):
+@pytest.mark.parametrize("at_once", [False, True])
+@pytest.mark.parametrize(("limit", "streams"), [(200, 110), (1024, 520), (200, 600), (1024, 1500)])
+async def test_more_streams_than_descriptors(stack, start_upstream, limit, streams, at_once):
     go_on = asyncio.Event()
     upstream = await start_upstream(reply(FIRST, go_on, REST))
     limits = {resource.RLIMIT_NOFILE: limit}
     gateway = await stack.enter_async_context(gateway_process(upstream=upstream.url, limits=limits))
+    if at_once:
+        gateway.process.send_signal(signal.SIGSTOP)
     clients = [await stack.enter_async_context(connected(gateway, request())) for _ in range(streams)]
+    gateway.process.send_signal(signal.SIGCONT)
     for client in clients:
         await client.first_bytes()
     assert (await exchange(gateway, PROBE)).status == 200
     go_on.set()
     responses = [await client.response() for client in clients]
     served = [response for response in responses if response.body == FIRST + REST]
-    assert len(served) > limit / 10
+    # Two descriptors each, less those of the process and of the connections being refused.
+    assert len(served) >= (limit - 100) / 2
     assert {(each.status, each.code) for each in responses if each not in served} == {(503, "overloaded")}
     assert "ulimit" in (await eventually(lambda: gateway.lines("overloaded")))[0]["reason"]
     await answer_with_status(gateway, 200)

@@ -11,6 +11,8 @@ from gateway.upstream.upload import Upload
 
 # A plain body up to this size is kept, so that it can be sent again.
 _KEPT_BYTES = 256 * 1024
+# What a larger one is charged: a piece on its way, and another in the kernel's queue.
+_UPLOAD_BYTES = 1024 * 1024
 # Block-wise compressors write a member for each 64 KiB. Millions of empty ones would only burn time.
 _MAX_MEMBERS = 4096
 
@@ -66,4 +68,7 @@ async def read_start(client: Client, headers: dict[bytes, bytes], buffer: Buffer
         chunk, more = await client.read()
         start += chunk
         buffer.hold_upload(len(start))
-    return Upload(start, client.read, headers.get(b"content-length")) if more else start
+    if not more:
+        return start
+    buffer.hold_upload(_UPLOAD_BYTES)
+    return Upload(start, client.read, headers.get(b"content-length"))

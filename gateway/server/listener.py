@@ -1,12 +1,12 @@
 """Accepts connections. The event loop would take one in each turn, and close unanswered what it has no room for."""
 
 import asyncio
-import contextlib
 import errno
 import socket
 from collections.abc import Callable
 
 from gateway.server.sockets import BACKLOG
+from gateway.upstream.backlog import limit_unsent
 
 # A burst is in within a few turns, and no turn keeps running streams waiting for long.
 _MOST_PER_TURN = 128
@@ -16,10 +16,10 @@ _ROOM_PER_ACCEPT = 8
 _FEWEST_PER_TURN = 8
 _RETRY_SECONDS = 0.05
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
-# Left alone, the kernel queues megabytes for a client that has stopped reading, out of the container's memory.
 _KERNEL_UNSENT_BYTES = 64 * 1024
-# Some builds of Python lack the name. The number is Linux's.
-_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
+# Left alone, the kernel takes megabytes of an upload that its upstream is slow to read. Narrowing the queue only
+# then would drop packets that are on their way. Linux doubles this, and most prompts still arrive in one go.
+_KERNEL_UNREAD_BYTES = 256 * 1024
 
 
 class Listener:
@@ -38,8 +38,8 @@ class Listener:
         self._on_exhausted = on_exhausted
         self._loop = asyncio.get_running_loop()
         listening.setblocking(False)
-        with contextlib.suppress(OSError):
-            listening.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES)
+        limit_unsent(listening, _KERNEL_UNSENT_BYTES)
+        listening.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _KERNEL_UNREAD_BYTES)
         self._watch()
 
     def close(self) -> None:

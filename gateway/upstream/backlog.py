@@ -1,16 +1,28 @@
-"""Counts what piles up in the kernel for connections that are not being read. A container is charged for it."""
+"""Limits or counts what piles up in the kernel for a stalled connection. A container is charged for it."""
 
 import asyncio
+import contextlib
 import fcntl
+import socket
 import sys
 import termios
 
 from gateway.guards.buffers import Buffer, BufferPool
 
 _MEASURING_SECONDS = 0.1
+# Some builds of Python lack the name. The number is Linux's.
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
+
+
+def limit_unsent(sending: socket.socket, most_bytes: int) -> None:
+    """Left alone, the kernel queues megabytes for a peer that has stopped reading. Bytes in flight do not count."""
+    with contextlib.suppress(OSError):
+        sending.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, most_bytes)
 
 
 class Backlog:
+    """What has arrived for connections that are not being read."""
+
     def __init__(self, buffers: BufferPool) -> None:
         self._buffers = buffers
         self._paused: dict[asyncio.Transport, Buffer] = {}

@@ -18,6 +18,7 @@ import aiohappyeyeballs
 import httpx
 
 from gateway.config.values import OFF
+from gateway.upstream.backlog import limit_unsent
 from gateway.upstream.connection import READ_BYTES, Connection
 from gateway.upstream.contract import Misconfigured, OutOfDescriptors
 from gateway.upstream.response_parser import ResponseParser
@@ -27,6 +28,8 @@ _DNS_CACHE_SECONDS = 10.0
 # RFC 8305's wait before the next address is tried as well.
 _NEXT_ADDRESS_SECONDS = 0.25
 _SILENCE_BEFORE_PROBES_SECONDS = 60
+# Most prompts still leave in one write.
+_KERNEL_UNSENT_BYTES = 512 * 1024
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 _Addresses = list[aiohappyeyeballs.AddrInfoType]
@@ -133,6 +136,7 @@ def _probed_socket(address: aiohappyeyeballs.AddrInfoType) -> socket.socket:
     made = socket.socket(*address[:3])
     made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    limit_unsent(made, _KERNEL_UNSENT_BYTES)
     if hasattr(socket, "TCP_KEEPIDLE"):
         made.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _SILENCE_BEFORE_PROBES_SECONDS)
     return made

@@ -56,11 +56,11 @@ class RoundTrip(FlowingBody):
     async def _write_all(self, connection: Connection, pieces: AsyncIterable[bytes | memoryview]) -> None:
         # If the client breaks off, the request's own task hears of it too.
         with contextlib.suppress(OSError, Refusal):
-            async for piece in pieces:
-                await connection.drain()
-                connection.write(piece)
-            self._is_sent = True
             await connection.drain()
+            async for piece in pieces:
+                connection.write(piece)
+                await connection.drain()
+            self._is_sent = True
         connection.close_spare()
 
     def feed(self, data: bytes) -> None:

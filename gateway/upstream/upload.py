@@ -18,8 +18,8 @@ class Upload(httpx.AsyncByteStream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         loop = asyncio.get_running_loop()
         self.sent_at = loop.time()
-        yield self._start
-        more = True
+        chunk, self._start, more = self._start, b"", True
+        yield chunk
         while more:
             chunk, more = await self._read()
             self.sent_at = loop.time()

@@ -12,7 +12,6 @@ import resource
 import ssl
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import trustme
@@ -23,7 +22,7 @@ from tests.support.deployments import DEPLOY, resources_of
 from tests.support.events import whole
 from tests.support.gateway import eventually, gateway_process
 from tests.support.upstream import DONE, HANG, chat_chunk, json_reply, reply, sse
-from tests.support.wire_client import STREAMED, WHOLE, connected, exchange, request
+from tests.support.wire_client import CHAT, STREAMED, WHOLE, connected, exchange, request
 
 pytestmark = [pytest.mark.optin, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
@@ -37,31 +36,25 @@ ANSWER = chat_chunk("Hi", "stop") + DONE
 PROBE = request(b"", method="GET", path="/healthz")
 
 
-def queued_in_kernel(gateway):
-    own = gateway.sockets()
-    rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
-    return sum(int(size, 16) for row in rows if f"socket:[{row[9]}]" in own for size in row[4].split(":"))
-
-
 @pytest.fixture
 def start_sidecar(stack):
     raise_open_file_limit()
     limits = {resource.RLIMIT_DATA: LIMIT}
-    return lambda upstream, **settings: stack.enter_async_context(
-        gateway_process(upstream=upstream, environment=SETTINGS, limits=limits, backoff="1ms", **settings)
+    return lambda upstream, environment={}, **settings: stack.enter_async_context(
+        gateway_process(upstream=upstream, environment=SETTINGS | environment, limits=limits, backoff="1ms", **settings)
     )
 
 
 async def assert_within_limit(gateway):
     assert (await exchange(gateway, PROBE)).status == 200
-    peak, queued = gateway.memory_bytes("VmHWM"), queued_in_kernel(gateway)
+    peak, queued = gateway.memory_bytes("VmHWM"), gateway.queued_in_kernel()
     print(f"\npeak {peak // MIB} MiB, now {gateway.memory_bytes() // MIB}, in the kernel {queued // MIB}")
     assert peak + queued < LIMIT
     assert not any(sign in gateway.output.read_text() for sign in ("MemoryError", '"bug":'))
 
 
-def padded(size, start=""):
-    return request({**STREAMED, "messages": [{"role": "user", "content": start + "a" * size}]})
+def padded(size, start="", path=CHAT):
+    return request({**STREAMED, "messages": [{"role": "user", "content": start + "a" * size}]}, path=path)
 
 
 @pytest.mark.parametrize("fault", ["closed port", "bad certificate"])
@@ -125,6 +118,44 @@ async def test_many_large_requests_at_once(start_sidecar, start_upstream, settin
     )
     await assert_within_limit(gateway)
     assert statuses[200] and statuses.keys() <= {200, 503}
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+@pytest.mark.parametrize(
+    ("path", "size", "taken"),
+    [(CHAT, 500_000, 0), (CHAT, 4 * MIB, 0), ("/v1/files", 40 * MIB, 0), ("/v1/files", 40 * MIB, 8 * MIB)],
+)
+async def test_the_upstream_stops_reading_480_bodies(stack, start_sidecar, tmp_path, scheme, path, size, taken):
+    authority, stalled = trustme.CA(), asyncio.Queue()
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    authority.issue_cert("127.0.0.1").configure_cert(tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+
+    async def take_a_little(reader, writer):
+        stack.callback(writer.transport.abort)
+        for _ in range(0, taken, 2**16):
+            await reader.readexactly(2**16)
+        stalled.put_nowait(writer)
+
+    server = await asyncio.start_server(take_a_little, "127.0.0.1", 0, ssl=tls if scheme == "https" else None)
+    stack.callback(server.close)
+    url = f"{scheme}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    gateway = await start_sidecar(url, environment={"SSL_CERT_FILE": str(tmp_path / "authority.pem")})
+    sent, served = padded(size, path=path), 0
+    for _ in range(480):
+        client = await stack.enter_async_context(connected(gateway))
+        stack.callback(asyncio.ensure_future(client.send(sent)).cancel)
+        outcomes = [asyncio.ensure_future(each) for each in (stalled.get(), client.response())]
+        [first], [other] = await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+        other.cancel()
+        if first is outcomes[0]:
+            served += 1
+        else:
+            assert first.result().code == "overloaded"
+            client.close()
+    await asyncio.sleep(1)
+    print(f"\n{served} were sent on")
+    await assert_within_limit(gateway)
+    assert served > 20
 
 
 @pytest.mark.parametrize("form", ["delta", "message in an event", "document", "document for a stream"])

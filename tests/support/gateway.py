@@ -106,6 +106,11 @@ class GatewayProcess:
                 names.add(os.readlink(descriptor))
         return {name for name in names if name.startswith("socket:")}
 
+    def queued_in_kernel(self):
+        """Linux only. The bytes in its sockets' queues, both ways."""
+        own, rows = self.sockets(), map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
+        return sum(int(size, 16) for row in rows if f"socket:[{row[9]}]" in own for size in row[4].split(":"))
+
     def memory_bytes(self, field="VmRSS"):
         """Linux only. VmHWM is the peak."""
         status = Path(f"/proc/{self.process.pid}/status").read_text()

@@ -3,6 +3,10 @@
 from gateway.config.values import OFF, show_size
 from gateway.model.codes import Refusal
 
+_ALWAYS_HELD_BYTES = 256 * 1024
+# Beyond the limit, for answers alone. One that is larger than all of it gets none, as reading it takes copies.
+_RESERVE_SHARE = 0.25
+
 
 class BufferPool:
     def __init__(self) -> None:
@@ -41,10 +45,11 @@ class Buffer:
 
     def hold_response(self, size: int) -> None:
         self._check(size, "response_too_large", "a response, event or opening that has to be held whole")
-        # A full pool turns new work away, not running streams: half an ordinary event always fits, and what the
-        # kernel queues for other clients, which nothing can refuse, takes no room from a larger one.
-        if size > max(self.size, 256 * 1024):
-            self._check_pool(size - self._pool.queued_bytes)
+        # A full pool turns new work away, not running streams: half an ordinary event always fits, a larger one may
+        # use the reserve, and what the kernel queues for other clients, which nothing can refuse, takes none of it.
+        if size > max(self.size, _ALWAYS_HELD_BYTES):
+            reserve = self._pool.limit_bytes * _RESERVE_SHARE
+            self._check_pool(size, beyond=self._pool.queued_bytes + (reserve if size <= reserve else 0))
         self.resize(size)
 
     def note_queued(self, size: int) -> None:
@@ -60,8 +65,8 @@ class Buffer:
         if size > (limit := self._pool.buffer_limit_bytes):
             raise Refusal(code, f"{what} passed {show_size(limit)}; GATEWAY_MAX_BODY_BYTES changes this limit")
 
-    def _check_pool(self, size: float) -> None:
-        if self._pool.used_bytes + size - self.size > (limit := self._pool.limit_bytes):
+    def _check_pool(self, size: float, *, beyond: float = 0) -> None:
+        if self._pool.used_bytes + size - self.size > (limit := self._pool.limit_bytes) + beyond:
             raise Refusal(
                 "overloaded",
                 f"the gateway holds {show_size(limit)} already; GATEWAY_MAX_BUFFERED_BYTES changes this limit",

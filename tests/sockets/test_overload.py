@@ -154,6 +154,22 @@ async def test_stalled_readers_turn_newcomers_away_and_cut_no_running_answer(sta
     assert (stalled.responses[0].status, (await running.response()).body == FIRST + image) == (503, True)
 
 
+@pytest.mark.parametrize("newcomer", [padded(100_000), request(bytes(100_000), path="/v1/files")], ids=["chat", "file"])
+async def test_new_work_that_fills_the_buffers_cuts_no_running_answer(stack, start_upstream, start_gateway, newcomer):
+    image = chat_chunk(f"![](data:image/png;base64,{'A' * 900_000})", "stop") + DONE
+    is_full = asyncio.Event()
+    upstream = await start_upstream(reply(FIRST, is_full, image[:-99], 0.05, image[-99:]), [HANG])
+    gateway = await start_gateway(upstream=upstream.url, max_buffered_bytes=4_000_000)
+    running = await stack.enter_async_context(connected(gateway, request()))
+    await running.first_bytes()
+    for _ in range(39):
+        await stack.enter_async_context(connected(gateway, newcomer))
+    await eventually(lambda: len(upstream.requests) == 40)
+    assert_overloaded(await exchange(gateway, padded(100_000)), "GATEWAY_MAX_BUFFERED_BYTES")
+    is_full.set()
+    assert (await running.response()).body == FIRST + image
+
+
 async def test_a_closed_connection_is_freed_without_the_collector(stack, start_upstream, start_gateway):
     gateway = await start_gateway(upstream=(await start_upstream(reply(FIRST, REST))).url)
     gc.disable()

@@ -1,17 +1,13 @@
-"""Makes connections to one origin: the name, the socket, a proxy's tunnel and TLS.
+"""Makes connections to one origin: the socket, a proxy's tunnel and TLS.
 
 Messages name only an exception's type, as its text may quote an address or a credential.
 """
 
 import asyncio
 import base64
-import concurrent.futures
-import copy
 import errno
 import socket
 import ssl
-import threading
-import time
 from collections.abc import Callable
 
 import aiohappyeyeballs
@@ -21,50 +17,18 @@ from gateway.config.values import OFF
 from gateway.upstream.backlog import limit_unsent
 from gateway.upstream.connection import READ_BYTES, Connection
 from gateway.upstream.contract import Misconfigured, OutOfDescriptors
+from gateway.upstream.resolver import Addresses, Resolver
 from gateway.upstream.response_parser import ResponseParser
 from gateway.upstream.tls import TlsSession
 
-_DNS_CACHE_SECONDS = 10.0
+# A handshake takes milliseconds of CPU. Thousands at once would stall every stream, and then all time out together.
+_DIALS_PER_TURN = 32
 # RFC 8305's wait before the next address is tried as well.
 _NEXT_ADDRESS_SECONDS = 0.25
 _SILENCE_BEFORE_PROBES_SECONDS = 60
 # Most prompts still leave in one write.
 _KERNEL_UNSENT_BYTES = 512 * 1024
 _DEFAULT_PORTS = {"http": 80, "https": 443}
-
-_Addresses = list[aiohappyeyeballs.AddrInfoType]
-
-
-class _Resolver:
-    """One host's addresses, from one lookup at a time."""
-
-    def __init__(self, url: httpx.URL) -> None:
-        self._address = (url.raw_host, _port(url))
-        self._lookup: concurrent.futures.Future[_Addresses | OSError] | None = None
-        self._expires_at = 0.0
-
-    async def addresses(self) -> _Addresses:
-        if self._lookup is None or (self._lookup.done() and time.monotonic() >= self._expires_at):
-            lookup: concurrent.futures.Future[_Addresses | OSError] = concurrent.futures.Future()
-            lookup.set_running_or_notify_cancel()  # One waiter that gives up cannot cancel it for the others.
-            # The event loop's own threads are waited for at exit, and a lookup cannot be interrupted.
-            threading.Thread(target=lambda: lookup.set_result(self._look_up()), daemon=True).start()
-            self._lookup = lookup
-        found = self._lookup.result() if self._lookup.done() else await asyncio.wrap_future(self._lookup)
-        if isinstance(found, OSError):
-            raise copy.copy(found)  # The one that is kept would keep every waiter's frames.
-        addresses = found.copy()
-        found.append(found.pop(0))  # Connections are spread over them.
-        return addresses
-
-    def _look_up(self) -> _Addresses | OSError:
-        try:
-            socket.socket().close()  # Without a descriptor to spare, a lookup says that the name is unknown.
-            found = socket.getaddrinfo(*self._address, type=socket.SOCK_STREAM)
-        except OSError as error:
-            return copy.copy(error)
-        self._expires_at = time.monotonic() + _DNS_CACHE_SECONDS
-        return list(found)
 
 
 class Dialler:
@@ -79,20 +43,28 @@ class Dialler:
         self._origin = origin
         self._proxy = proxy
         self._trust = trust
-        self._resolver = _Resolver(proxy or origin)
+        self._resolver = Resolver((proxy or origin).raw_host, _port(proxy or origin))
+        self._turn = asyncio.Semaphore(_DIALS_PER_TURN)
 
     async def dial(self, seconds: float) -> Connection:
+        clock = asyncio.get_running_loop().time
         try:
-            async with asyncio.timeout(None if seconds == OFF else seconds):
-                return await self._connect()
+            due_at = clock() + seconds
+            async with _timeout(seconds):
+                addresses = await self._resolver.addresses()
+            seconds_left = due_at - clock()  # The wait for a turn is not the upstream's doing.
+            async with self._turn:
+                await asyncio.sleep(0)
+            async with _timeout(seconds_left):
+                return await self._connect(addresses)
         except (OSError, RuntimeError, UnicodeError) as error:
             # The error is part of a cycle. Its frames lead to their callers', and so to the request's body.
             error.__traceback__ = None
             raise _why_unreachable(error) from None
 
-    async def _connect(self) -> Connection:
+    async def _connect(self, addresses: Addresses) -> Connection:
         connected = await aiohappyeyeballs.start_connection(
-            await self._resolver.addresses(), happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS, socket_factory=_probed_socket
+            addresses, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS, socket_factory=_probed_socket
         )
         try:
             tls = None
@@ -125,6 +97,10 @@ def proxy_authorization(proxy: httpx.URL) -> bytes:
     """A header line, or nothing."""
     credential = base64.b64encode(f"{proxy.username}:{proxy.password}".encode())
     return b"proxy-authorization: Basic %s\r\n" % credential if proxy.userinfo else b""
+
+
+def _timeout(seconds: float) -> asyncio.Timeout:
+    return asyncio.timeout(None if seconds == OFF else seconds)
 
 
 def _port(url: httpx.URL) -> int:

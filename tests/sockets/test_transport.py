@@ -13,6 +13,7 @@ import ssl
 import struct
 import sys
 import threading
+import time
 import tracemalloc
 import weakref
 import zlib
@@ -24,7 +25,7 @@ import trustme
 
 from gateway.config.settings import SettingsError
 from gateway.guards.buffers import BufferPool
-from gateway.upstream import dial
+from gateway.upstream import dial, resolver
 from gateway.upstream.compression import zstd
 from gateway.upstream.contract import OutOfDescriptors, UpstreamRequest
 from gateway.upstream.transport import PooledTransport
@@ -735,6 +736,56 @@ async def test_a_failed_lookup_is_not_remembered(start_upstream, transport_to, r
         await whole_body(transport, upstream_request(url))
     resolve_to(upstream.url)
     assert await whole_body(transport, upstream_request(url)) == b"a"
+
+
+def fail_lookups(monkeypatch, how, times):
+    healthy, tickets = socket.getaddrinfo, iter(range(times))
+
+    def getaddrinfo(*arguments, **options):
+        if next(tickets, None) is not None:
+            time.sleep(2 if how == "slow" else 0.02)
+            if how != "slow":
+                raise socket.gaierror(socket.EAI_NONAME if how == "unknown" else socket.EAI_AGAIN, how)
+        return healthy(*arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+
+
+@pytest.mark.parametrize(
+    ("last_answer", "how", "times", "is_served"),
+    [
+        ("recent", "failing", 99, True),
+        ("recent", "slow", 99, True),
+        ("recent", "unknown", 99, False),
+        ("old", "failing", 99, False),
+        ("old", "failing", 1, True),
+    ],
+)
+async def test_bad_name_servers_fail_no_burst_that_has_an_address_to_try(
+    start_upstream, transport_to, resolve_to, monkeypatch, last_answer, how, times, is_served
+):
+    monkeypatch.setattr(resolver, "_FRESH_SECONDS", 0)
+    monkeypatch.setattr(resolver, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(resolver, "_USABLE_SECONDS", 300 if last_answer == "recent" else 0)
+    resolve_to((await start_upstream(reply(b"a", headers={"connection": "close"}))).url)
+    transport = await transport_to(url := "http://upstream.test")
+    await whole_body(transport, upstream_request(url))
+    fail_lookups(monkeypatch, how, times)
+    burst = (whole_body(transport, upstream_request(url)) for _ in range(20))
+    outcomes = await asyncio.wait_for(asyncio.gather(*burst, return_exceptions=True), 1.9 if how == "slow" else None)
+    assert {type(outcome) for outcome in outcomes} == {bytes if is_served else httpx.ConnectError}
+
+
+async def test_a_crowd_dials_a_few_in_each_turn_of_the_loop(start_upstream, transport_to, monkeypatch):
+    upstream, made, probed_socket = await start_upstream(reply(b"a")), [], dial._probed_socket
+    monkeypatch.setattr(dial, "_probed_socket", lambda address: made.append(address) or probed_socket(address))
+    transport, most = await transport_to(upstream.url), 0
+    crowd = asyncio.gather(*(whole_body(transport, upstream_request(upstream.url)) for _ in range(100)))
+    while not crowd.done():
+        made.clear()
+        await asyncio.sleep(0)
+        most = max(most, len(made))
+    assert (crowd.result(), 0 < most <= 32) == ([b"a"] * 100, True)
 
 
 async def test_a_hung_lookup_does_not_keep_the_process_from_ending(tmp_path):

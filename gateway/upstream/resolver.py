@@ -24,7 +24,7 @@ class Resolver:
         self._address = (host, port)
         self._lookup: _Lookup | None = None
         self._known: Addresses = []
-        self._found_at = -math.inf
+        self._asked_at = self._found_at = -math.inf
 
     async def addresses(self) -> Addresses:
         if (age := time.monotonic() - self._found_at) >= _FRESH_SECONDS:
@@ -35,9 +35,10 @@ class Resolver:
 
     async def _refresh(self, *, may_fail: bool) -> None:
         if self._lookup is None or self._lookup.done():
-            self._lookup = self._start_lookup()
+            self._lookup, self._asked_at = self._start_lookup(), time.monotonic()
         try:
-            error = await asyncio.wait_for(asyncio.wrap_future(self._lookup), _PATIENCE_SECONDS if may_fail else None)
+            async with asyncio.timeout(self._asked_at + _PATIENCE_SECONDS - time.monotonic() if may_fail else None):
+                error = await asyncio.wrap_future(self._lookup)
         except TimeoutError:
             return
         if error and not (may_fail and _is_passing(error)):

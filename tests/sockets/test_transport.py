@@ -776,6 +776,25 @@ async def test_bad_name_servers_fail_no_burst_that_has_an_address_to_try(
     assert {type(outcome) for outcome in outcomes} == {bytes if is_served else httpx.ConnectError}
 
 
+@pytest.mark.parametrize("turns", range(12))
+async def test_a_request_cancelled_in_any_turn_of_its_dial_stays_cancelled(
+    start_upstream, transport_to, resolve_to, monkeypatch, turns
+):
+    monkeypatch.setattr(resolver, "_FRESH_SECONDS", 0)
+    resolve_to((await start_upstream(reply(b"a", headers={"connection": "close"}), [HANG])).url)
+    transport = await transport_to(url := "http://upstream.test")
+    await whole_body(transport, upstream_request(url))
+    fail_lookups(monkeypatch, "failing", 1)
+    task = asyncio.create_task(whole_body(transport, upstream_request(url)))
+    await asyncio.sleep(0)
+    time.sleep(0.05)  # The lookup ends before the loop's next turn.
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task], timeout=5)
+    assert task.cancelled()
+
+
 async def test_a_crowd_dials_a_few_in_each_turn_of_the_loop(start_upstream, transport_to, monkeypatch):
     upstream, made, probed_socket = await start_upstream(reply(b"a")), [], dial._probed_socket
     monkeypatch.setattr(dial, "_probed_socket", lambda address: made.append(address) or probed_socket(address))

@@ -122,7 +122,7 @@ class Continuation:
             for method, alike in itertools.groupby(legs, lambda leg: method_on(leg.lane.route)):
                 request = replace(call, body=call.body.copy(), legs=tuple(alike), is_link=True)
                 answer.start_link(request.body, method)
-                link = await acquire(request, self._delivery)
+                link = await self._acquire(request)
                 if has_answer(link) and not link.is_whole:
                     self._link = link
                     return True
@@ -130,6 +130,15 @@ class Continuation:
             obstacle = "link_refused"
         self._delivery.note_skipped("continuation", obstacle)
         return False
+
+    async def _acquire(self, link: Call) -> Attempt:
+        """The link's messages are a copy of the client's, which all its attempts share."""
+        copy = Buffer(self._delivery.resources.buffers)
+        copy.resize(len(link.body.fields["messages"]))
+        try:
+            return await acquire(link, self._delivery)
+        finally:
+            copy.resize(0)
 
     def _legs_from(self, first: int, tokens_left: float) -> tuple[Leg, ...]:
         call = self._call

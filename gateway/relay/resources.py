@@ -1,5 +1,6 @@
 """What all requests of the process share, whatever the settings."""
 
+import asyncio
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -17,3 +18,5 @@ class Resources:
     buffers: BufferPool
     timers: Timers = field(default_factory=Timers)
     scouts: "set[Scout]" = field(default_factory=set)
+    # One request body at a time: the decompressor's own memory can be megabytes, and nothing counts it.
+    inflating: asyncio.Lock = field(default_factory=asyncio.Lock)

@@ -11,37 +11,43 @@ from gateway.upstream.upload import Upload
 
 # A plain body up to this size is kept, so that it can be sent again.
 _KEPT_BYTES = 256 * 1024
-# What a larger one is charged: a piece on its way, and another in the kernel's queue.
+# A larger one is charged for a piece on its way and another in the kernel's queue, and as a kept one once it is sent.
 _UPLOAD_BYTES = 1024 * 1024
 # Block-wise compressors write a member for each 64 KiB. Millions of empty ones would only burn time.
 _MAX_MEMBERS = 4096
 
 
-async def read_whole(client: Client, headers: dict[bytes, bytes], buffer: Buffer) -> bytes:
+async def read_whole(client: Client, headers: dict[bytes, bytes], buffer: Buffer, inflating: asyncio.Lock) -> bytes:
     # Refused on what it declares, but charged only for what it sends.
     buffer.check_request(float(headers.get(b"content-length", 0)))
-    if (encoding := headers.get(b"content-encoding")) and is_compressed(encoding):
-        try:
-            return await _read_inflated(client, Inflater(encoding), buffer)
-        except BadEncoding as error:
-            raise Refusal("invalid_request", f"the request body cannot be read: {error}") from None
+    if not ((encoding := headers.get(b"content-encoding")) and is_compressed(encoding)):
+        return b"".join(await _read_chunks(client, buffer))
+    try:
+        inflater = Inflater(encoding)
+        chunks = await _read_chunks(client, buffer)
+        async with inflating:
+            return await _inflate(chunks, inflater, buffer)
+    except BadEncoding as error:
+        raise Refusal("invalid_request", f"the request body cannot be read: {error}") from None
+
+
+async def _read_chunks(client: Client, buffer: Buffer) -> list[bytes]:
     chunks, more = [], True
     while more:
         chunk, more = await client.read()
         buffer.hold_request(buffer.size + len(chunk))
         chunks.append(chunk)
-    return b"".join(chunks)
+    return chunks
 
 
-async def _read_inflated(client: Client, inflater: Inflater, buffer: Buffer) -> bytes:
-    pieces, sent, more = [], 0, True
-    while more:
-        chunk, more = await client.read()
-        sent += len(chunk)
+async def _inflate(chunks: list[bytes], inflater: Inflater, buffer: Buffer) -> bytes:
+    """*buffer* is charged for the result in place of *chunks*."""
+    buffer.resize(0)
+    pieces = []
+    for chunk in chunks:
         for piece in inflater.feed(chunk):
             buffer.hold_request(buffer.size + len(piece))
             pieces.append(piece)
-            buffer.check_request(sent)  # Compressed data can go on for ever without yielding a byte.
             if inflater.members > _MAX_MEMBERS:
                 raise BadEncoding(f"it is compressed in more than {_MAX_MEMBERS} parts")
             await asyncio.sleep(0)
@@ -71,4 +77,5 @@ async def read_start(client: Client, headers: dict[bytes, bytes], buffer: Buffer
     if not more:
         return start
     buffer.hold_upload(_UPLOAD_BYTES)
-    return Upload(start, client.read, headers.get(b"content-length"))
+    length = headers.get(b"content-length")
+    return Upload(start, client.read, length, on_sent=lambda: buffer.resize(min(buffer.size, _KEPT_BYTES)))

@@ -1,5 +1,6 @@
 """Reads a client's request: its dialect, who sends it, its body, its route and its limits."""
 
+import asyncio
 import fnmatch
 import re
 
@@ -58,13 +59,13 @@ class Intake:
         elif access.refuses_web_pages:
             access.refuse_web_pages(self.headers)
 
-    async def read_call(self, buffer: Buffer, record: Record) -> Call:
+    async def read_call(self, buffer: Buffer, inflating: asyncio.Lock, record: Record) -> Call:
         self._check_head()
         dialect, method, headers = self.dialect, self._client.method, self.headers
         is_json = dialect.is_guarded and method == "POST"
         content: bytes | Upload
         if is_json:
-            content = await body.read_whole(self._client, headers, buffer)
+            content = await body.read_whole(self._client, headers, buffer, inflating)
             fields = body.parse(content)
             dialect = dialect.given(fields)
         else:

@@ -17,9 +17,6 @@ _FEWEST_PER_TURN = 8
 _RETRY_SECONDS = 0.05
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _KERNEL_UNSENT_BYTES = 64 * 1024
-# Left alone, the kernel takes megabytes of an upload that its upstream is slow to read. Narrowing the queue only
-# then would drop packets that are on their way. Linux doubles this, and most prompts still arrive in one go.
-_KERNEL_UNREAD_BYTES = 256 * 1024
 
 
 class Listener:
@@ -39,7 +36,6 @@ class Listener:
         self._loop = asyncio.get_running_loop()
         listening.setblocking(False)
         limit_unsent(listening, _KERNEL_UNSENT_BYTES)
-        listening.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _KERNEL_UNREAD_BYTES)
         self._watch()
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from gateway.server.connections import Connections
 from gateway.server.overload import Overload
 from gateway.server.proxy import Proxy
 from gateway.server.reload import Reloader
-from gateway.server.sockets import listen
+from gateway.server.sockets import limit_unread, listen
 from gateway.telemetry.hub import Telemetry
 from gateway.upstream.transport import PooledTransport
 
@@ -44,6 +44,7 @@ async def running_gateway(
     process, timeouts = config.process, timeouts or ClientTimeouts()
     async with contextlib.AsyncExitStack() as stack:
         sockets = [stack.enter_context(listen(process.listen, "GATEWAY_LISTEN"))]
+        limit_unread(sockets[0], process.max_buffered_bytes)
         if process.admin_listen:
             sockets.append(stack.enter_context(listen(process.admin_listen, "GATEWAY_ADMIN_LISTEN")))
         addresses = [Address(*listener.getsockname()[:2]) for listener in sockets]

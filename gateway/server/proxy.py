@@ -82,7 +82,7 @@ class Proxy:
             overload = f"{limit} requests are in flight; GATEWAY_MAX_IN_FLIGHT changes this limit"
         if overload:
             raise Refusal("overloaded", overload)
-        call = await intake.read_call(buffer, delivery.record)
+        call = await intake.read_call(buffer, self.resources.inflating, delivery.record)
         delivery.record.route = call.route.name
         if intake.lists_models():
             return await merge_model_lists(call, intake, delivery)

@@ -10,6 +10,11 @@ import termios
 from gateway.guards.buffers import Buffer, BufferPool
 
 _MEASURING_SECONDS = 0.1
+# The kernel widens a socket's receive queue to about this, which a large answer from afar needs to come at full speed.
+_WIDE_BYTES = 4 * 2**20
+_MOST_WIDE = 256
+# Linux doubles it. A stream of tokens needs far less.
+_NARROW_BYTES = 128 * 1024
 # Some builds of Python lack the name. The number is Linux's.
 _TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
 
@@ -27,6 +32,18 @@ class Backlog:
         self._buffers = buffers
         self._paused: dict[asyncio.Transport, Buffer] = {}
         self._is_measuring = False
+        self._wide: list[socket.socket] = []
+
+    def allot_queue(self, new: socket.socket) -> None:
+        """Counting only turns later requests away, so no more queues may widen than the limit has room for.
+
+        Narrowing one later would drop packets that are on their way.
+        """
+        self._wide = [each for each in self._wide if each.fileno() >= 0]
+        if len(self._wide) < min(self._buffers.limit_bytes / _WIDE_BYTES, _MOST_WIDE):
+            self._wide.append(new)
+        else:
+            new.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _NARROW_BYTES)
 
     def add(self, paused: asyncio.Transport) -> None:
         self._paused.setdefault(paused, Buffer(self._buffers))

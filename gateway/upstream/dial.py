@@ -14,7 +14,7 @@ import aiohappyeyeballs
 import httpx
 
 from gateway.config.values import OFF
-from gateway.upstream.backlog import limit_unsent
+from gateway.upstream.backlog import Backlog, limit_unsent
 from gateway.upstream.connection import READ_BYTES, Connection
 from gateway.upstream.contract import Misconfigured, OutOfDescriptors
 from gateway.upstream.resolver import Addresses, Resolver
@@ -38,7 +38,9 @@ class Dialler:
         proxy: httpx.URL | None,
         trust: ssl.SSLContext | None,
         protocol: Callable[[TlsSession | None], Connection],
+        backlog: Backlog,
     ) -> None:
+        self._backlog = backlog
         self._protocol = protocol
         self._origin = origin
         self._proxy = proxy
@@ -64,7 +66,7 @@ class Dialler:
 
     async def _connect(self, addresses: Addresses) -> Connection:
         connected = await aiohappyeyeballs.start_connection(
-            addresses, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS, socket_factory=_probed_socket
+            addresses, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS, socket_factory=self._new_socket
         )
         try:
             tls = None
@@ -83,6 +85,12 @@ class Dialler:
         if connection.transport.is_closing():
             raise ConnectionResetError
         return connection
+
+    def _new_socket(self, address: aiohappyeyeballs.AddrInfoType) -> socket.socket:
+        made = _probed_socket(address)
+        limit_unsent(made, _KERNEL_UNSENT_BYTES)
+        self._backlog.allot_queue(made)
+        return made
 
     async def _start_tls(self, connected: socket.socket, peer: httpx.URL, outer: TlsSession | None) -> TlsSession:
         assert self._trust
@@ -112,7 +120,6 @@ def _probed_socket(address: aiohappyeyeballs.AddrInfoType) -> socket.socket:
     made = socket.socket(*address[:3])
     made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    limit_unsent(made, _KERNEL_UNSENT_BYTES)
     if hasattr(socket, "TCP_KEEPIDLE"):
         made.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _SILENCE_BEFORE_PROBES_SECONDS)
     return made

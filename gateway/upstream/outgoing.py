@@ -35,10 +35,7 @@ def build_request(
     body: Parts | Upload
     if isinstance(call.content, bytes):
         edited, sent = _edited_body(call, route, limits, form)
-        if edited is None:
-            body = (call.content,)
-        else:
-            body = (edited.encode(),) if call.is_link else edited.encode_sharing(call.body)
+        body = (call.content,) if edited is None else edited.encode_sharing(call.body)
     else:
         body, sent = call.content, None
         headers = [*headers, (b"content-length", body.length)] if body.length else headers

@@ -45,7 +45,8 @@ class PooledTransport(Transport):
     def __init__(self, routes: RouteTable, buffers: BufferPool) -> None:
         self._origins: dict[str, _Origin] = {}
         self._trust: ssl.SSLContext | None = None
-        self._protocol = functools.partial(Connection, quota=ReadQuota(), backlog=Backlog(buffers))
+        self._backlog = Backlog(buffers)
+        self._protocol = functools.partial(Connection, quota=ReadQuota(), backlog=self._backlog)
         self.prepare(routes)
 
     def prepare(self, routes: RouteTable) -> None:
@@ -56,7 +57,7 @@ class PooledTransport(Transport):
                 if url.scheme == "https" or proxy:
                     self._trust = self._trust or network.load_trust()
                 self._origins[route.upstream.origin] = _Origin(
-                    url, proxy, Dialler(url, proxy, self._trust, self._protocol)
+                    url, proxy, Dialler(url, proxy, self._trust, self._protocol, self._backlog)
                 )
 
     async def handle_async_request(self, request: UpstreamRequest) -> UpstreamResponse:  # type: ignore[override]

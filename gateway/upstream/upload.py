@@ -7,10 +7,18 @@ import httpx
 
 
 class Upload(httpx.AsyncByteStream):
-    def __init__(self, start: bytes, read: Callable[[], Awaitable[tuple[bytes, bool]]], length: bytes | None) -> None:
+    def __init__(
+        self,
+        start: bytes,
+        read: Callable[[], Awaitable[tuple[bytes, bool]]],
+        length: bytes | None,
+        *,
+        on_sent: Callable[[], None],
+    ) -> None:
         """*read* gives the next piece, and whether more follows."""
         self._start = start
         self._read = read
+        self._on_sent = on_sent
         self.length = length
         # When the upstream last took a piece.
         self.sent_at: float | None = None
@@ -24,3 +32,4 @@ class Upload(httpx.AsyncByteStream):
             chunk, more = await self._read()
             self.sent_at = loop.time()
             yield chunk
+        self._on_sent()

@@ -8,6 +8,7 @@ import asyncio
 import collections
 import gzip
 import json
+import random
 import resource
 import ssl
 import sys
@@ -18,10 +19,11 @@ import trustme
 
 from gateway.config import values
 from gateway.server.sockets import raise_open_file_limit
+from gateway.upstream.compression import zstd
 from tests.support.deployments import DEPLOY, resources_of
 from tests.support.events import whole
 from tests.support.gateway import eventually, gateway_process
-from tests.support.upstream import DONE, HANG, chat_chunk, json_reply, reply, sse
+from tests.support.upstream import CLOSE, DONE, HANG, chat_chunk, json_reply, reply, sse
 from tests.support.wire_client import CHAT, STREAMED, WHOLE, connected, exchange, request
 
 pytestmark = [pytest.mark.optin, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
@@ -156,6 +158,42 @@ async def test_the_upstream_stops_reading_480_bodies(stack, start_sidecar, tmp_p
     print(f"\n{served} were sent on")
     await assert_within_limit(gateway)
     assert served > 20
+
+
+async def test_480_downloads_begin_at_once_and_go_unread(stack, start_sidecar, start_upstream):
+    all_are_in = asyncio.Event()
+    upstream = await start_upstream([all_are_in, *reply(*[bytes(2**16)] * 400, content_type="audio/mpeg")])
+    gateway, sent = await start_sidecar(upstream.url), request(path="/v1/audio/speech")
+    clients = [await stack.enter_async_context(connected(gateway, sent)) for _ in range(480)]
+    await eventually(lambda: len(upstream.requests) == 480)
+    all_are_in.set()
+    for client in clients:
+        await client.read_until(lambda client=client: client.responses and len(client.responses[0].body) > MIB)
+    await assert_within_limit(gateway)
+
+
+@pytest.mark.parametrize("size", [MIB, 4 * MIB])
+@pytest.mark.parametrize(("encoding", "compress"), [("gzip", gzip.compress), ("zstd", zstd.compress)])
+async def test_480_compressed_requests_at_once(start_sidecar, start_upstream, encoding, compress, size):
+    gateway = await start_sidecar((await start_upstream([1, *reply(ANSWER)])).url)
+    text = (random.Random(1).randbytes(4000).hex() + " word" * 5000) * (size // 33_000)
+    sent = request(compress(json.dumps({**STREAMED, "padding": text}).encode()), headers={"content-encoding": encoding})
+    statuses = {each.status for each in await asyncio.gather(*(exchange(gateway, sent) for _ in range(480)))}
+    await assert_within_limit(gateway)
+    assert statuses == {200, 503}
+
+
+async def test_the_links_of_large_prompts_are_hedged(stack, start_sidecar, start_upstream):
+    all_are_in, count = asyncio.Event(), 8
+    cut = [all_are_in, *reply(chat_chunk("Some words that begin a long answer"), then=CLOSE)]
+    upstream = await start_upstream(*[cut] * count, [HANG])
+    gateway = await start_sidecar(upstream.url, continue_on="interruption", hedge_after="3s", breaker_failures="off")
+    for _ in range(count):
+        await stack.enter_async_context(connected(gateway, padded(15 * MIB)))
+    await eventually(lambda: len(upstream.requests) == count)
+    all_are_in.set()
+    await eventually(lambda: len(upstream.requests) == 3 * count, 30)
+    await assert_within_limit(gateway)
 
 
 @pytest.mark.parametrize("form", ["delta", "message in an event", "document", "document for a stream"])

@@ -103,17 +103,19 @@ async def test_a_body_that_cannot_be_decoded_gets_400(gateway, upstream, encodin
 
 
 @pytest.mark.parametrize(
-    ("encoding", "start"),
-    [
-        ("gzip", gzip.compress(bytes(2**22))[:2000]),
-        ("zstd", zstd.compress(bytes(2**26))),
-        ("gzip", gzip.compress(b"")[:10] + b"\0\0\0\xff\xff" * LIMIT),
-    ],
-    ids=["gzip-bomb", "zstd-bomb", "empty-blocks"],
+    ("encoding", "packed"),
+    [("gzip", gzip.compress(bytes(2**22))), ("zstd", zstd.compress(bytes(2**26)))],
+    ids=["gzip", "zstd"],
 )
-async def test_an_oversized_body_is_refused_before_it_ends(gateway, encoding, start):
-    async with connected(gateway, request(chunk(start), headers={**CHUNKED, "content-encoding": encoding})) as client:
-        assert (await client.response()).status == 413
+async def test_inflating_stops_at_the_limit(gateway, encoding, packed):
+    """Its end is missing, which would be a 400 if that were reached."""
+    assert (await exchange(gateway, request(packed[:-9], headers={"content-encoding": encoding}))).status == 413
+
+
+async def test_a_compressed_body_that_yields_nothing_is_refused_before_it_ends(gateway):
+    empty_blocks = gzip.compress(b"")[:10] + b"\0\0\0\xff\xff" * LIMIT
+    sent = request(chunk(empty_blocks), headers={**CHUNKED, "content-encoding": "gzip"})
+    assert (await exchange(gateway, sent)).status == 413
 
 
 async def test_a_length_of_five_thousand_digits_is_a_length(gateway):

@@ -170,6 +170,15 @@ async def test_new_work_that_fills_the_buffers_cuts_no_running_answer(stack, sta
     assert (await running.response()).body == FIRST + image
 
 
+async def test_uploads_that_have_gone_leave_room_for_more(stack, start_upstream, start_gateway):
+    upstream = await start_upstream([HANG])
+    gateway = await start_gateway(upstream=upstream.url, max_buffered_bytes="4MiB")
+    for count in range(1, 9):
+        await stack.enter_async_context(connected(gateway, request(bytes(2**21), path="/v1/audio/transcriptions")))
+        await eventually(lambda count=count: len(upstream.requests) == count)
+    assert gateway.running.proxy.buffers.used_bytes < 3 * 2**20
+
+
 async def test_a_closed_connection_is_freed_without_the_collector(stack, start_upstream, start_gateway):
     gateway = await start_gateway(upstream=(await start_upstream(reply(FIRST, REST))).url)
     gc.disable()

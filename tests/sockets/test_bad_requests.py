@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gateway.upstream.compression import Inflater, zstd
 from tests.support.upstream import ANSWER, END, chunk
-from tests.support.wire_client import CHAT, STREAMED, connected, exchange, request
+from tests.support.wire_client import CHAT, STREAMED, exchange, request
 
 CHUNKED = {"content-length": None, "transfer-encoding": "chunked"}
 PACKERS = {"gzip": gzip.compress, "deflate": zlib.compress, "zstd": zstd.compress}

@@ -795,6 +795,22 @@ async def test_a_request_cancelled_in_any_turn_of_its_dial_stays_cancelled(
     assert task.cancelled()
 
 
+async def test_a_closed_connection_leaves_its_wide_queue_to_the_next(start_upstream, start_gateway, monkeypatch):
+    upstream, sizes = await start_upstream(reply(ANSWER, headers={"connection": "close"})), []
+    gateway = await start_gateway(upstream=upstream.url, max_buffered_bytes="4MiB")
+    start_connection = dial.aiohappyeyeballs.start_connection
+
+    async def note_size(*arguments, **options):
+        made = await start_connection(*arguments, **options)
+        sizes.append(made.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF))
+        return made
+
+    monkeypatch.setattr(dial.aiohappyeyeballs, "start_connection", note_size)
+    for _ in range(3):
+        assert (await exchange(gateway, request())).body == ANSWER
+    assert sizes == [sizes[0]] * 3
+
+
 async def test_a_crowd_dials_a_few_in_each_turn_of_the_loop(start_upstream, transport_to, monkeypatch):
     upstream, made, probed_socket = await start_upstream(reply(b"a")), [], dial._probed_socket
     monkeypatch.setattr(dial, "_probed_socket", lambda address: made.append(address) or probed_socket(address))

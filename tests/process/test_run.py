@@ -150,7 +150,10 @@ async def test_neither_a_proxy_nor_the_settings_of_a_shared_gateway_get_in_the_w
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, 143), (signal.SIGHUP, 129), (signal.SIGINT, -2)])
 async def test_a_signal_goes_to_the_command(start, sent, status):
-    process = start("--", "sh", "-c", "echo ready; exec sleep 60")
+    # Tests that run in the background or under nohup would hand the signal down as ignored.
+    process = start(
+        "--", "sh", "-c", "echo ready; exec sleep 60", preexec_fn=lambda: signal.signal(sent, signal.SIG_DFL)
+    )
     await asyncio.to_thread(process.stdout.readline)
     process.send_signal(sent)
     _, errors = await asyncio.to_thread(process.communicate, timeout=30)

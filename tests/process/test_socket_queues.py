@@ -20,6 +20,8 @@ MIB = 2**20
 async def test_little_is_queued_when_the_upstream_stops_reading(stack, path, taken):
     listener, loop = stack.enter_context(socket.create_server(("127.0.0.1", 0))), asyncio.get_running_loop()
     listener.setblocking(False)
+    # Left alone, its kernel would go on taking tens of megabytes, and bytes in flight would be counted as stalled.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**17)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     gateway = await stack.enter_async_context(gateway_process(upstream=url, max_buffered_bytes="128MiB"))
     client = await stack.enter_async_context(connected(gateway))

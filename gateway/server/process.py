@@ -15,8 +15,9 @@ from gateway.server.connections import Connections
 from gateway.server.overload import Overload
 from gateway.server.proxy import Proxy
 from gateway.server.reload import Reloader
-from gateway.server.sockets import limit_unread, listen
+from gateway.server.sockets import listen
 from gateway.telemetry.hub import Telemetry
+from gateway.upstream.backlog import limit_unread
 from gateway.upstream.transport import PooledTransport
 
 # After their `shutting_down`, clients get this long to take it.

@@ -13,7 +13,6 @@ from gateway.config.addresses import Address
 from gateway.config.settings import SettingsError
 
 BACKLOG = 4096
-_LEAST_UNREAD_BYTES, _MOST_UNREAD_BYTES = 128 * 1024, 1024 * 1024
 # Only Linux reports a peer's close behind unread bytes. A reset is reported whatever is asked for.
 _PEER_CLOSED = getattr(select, "POLLRDHUP", 0)
 
@@ -38,15 +37,6 @@ def listen(address: Address, named_by: str) -> socket.socket:
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number) if number > 0 else "unknown host"
         raise SettingsError(f"{named_by}: cannot listen on {address}: {cause}; choose another address") from None
-
-
-def limit_unread(listening: socket.socket, max_buffered_bytes: float) -> None:
-    """Left alone, the kernel takes megabytes of each body that has to wait. Linux doubles the size that it is given.
-
-    It is fixed from the start, as narrowing a queue later would drop packets that are on their way.
-    """
-    size = min(max(max_buffered_bytes / 1024, _LEAST_UNREAD_BYTES), _MOST_UNREAD_BYTES)
-    listening.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, int(size))
 
 
 def reset_on_close(transport: asyncio.Transport, resets: bool) -> None:

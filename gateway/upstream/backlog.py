@@ -15,6 +15,9 @@ _WIDE_BYTES = 4 * 2**20
 _MOST_WIDE = 256
 # Linux doubles it. A stream of tokens needs far less.
 _NARROW_BYTES = 128 * 1024
+# A client's receive queue, as a share of MAX_BUFFERED_BYTES and within these bounds.
+_UNREAD_SHARE = 1 / 1024
+_LEAST_UNREAD_BYTES, _MOST_UNREAD_BYTES = 128 * 1024, 1024 * 1024
 # Some builds of Python lack the name. The number is Linux's.
 _TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
 
@@ -23,6 +26,15 @@ def limit_unsent(sending: socket.socket, most_bytes: int) -> None:
     """Left alone, the kernel queues megabytes for a peer that has stopped reading. Bytes in flight do not count."""
     with contextlib.suppress(OSError):
         sending.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, most_bytes)
+
+
+def limit_unread(listening: socket.socket, max_buffered_bytes: float) -> None:
+    """Left alone, the kernel takes megabytes of each body that has to wait. Linux doubles the size that it is given.
+
+    It is fixed from the start, as narrowing a queue later would drop packets that are on their way.
+    """
+    size = min(max(max_buffered_bytes * _UNREAD_SHARE, _LEAST_UNREAD_BYTES), _MOST_UNREAD_BYTES)
+    listening.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, int(size))
 
 
 class Backlog:
